@@ -1,0 +1,65 @@
+"""Networks by name."""
+
+import dataclasses
+import difflib
+from functools import partial
+from typing import Any
+
+from fcm_jax.models.network import Network
+from fcm_jax.models.resnet import ResNet
+
+
+def _cifar(depth: int, **fields: Any) -> partial[Network]:
+    return partial(ResNet, units=((depth - 2) // 6,) * 3, **fields)
+
+
+_fcm = partial(_cifar, unit="fcm", downsample="last", head="fcm", head_norm=True)
+_imagenet = partial(ResNet, stem="imagenet", stem_width=64, shortcut="projection")
+_basic = partial(_imagenet, widths=(64, 128, 256, 512))
+_bottleneck = partial(_imagenet, widths=(256, 512, 1024, 2048), bottleneck=True)
+
+_MODELS: dict[str, partial[Network]] = {
+    **{f"fcm_resnet{depth}": _fcm(depth) for depth in (20, 32, 44, 56)},
+    "fcm_resnet110": _fcm(110, widths=(64, 128, 256)),
+    **{f"resnet{depth}": _cifar(depth) for depth in (20, 32, 44, 56, 110, 1202)},
+    **{f"plain{depth}": _cifar(depth, shortcut="none") for depth in (20, 32, 44, 56, 110)},
+    "resnet18": partial(_basic, units=(2, 2, 2, 2)),
+    "resnet34": partial(_basic, units=(3, 4, 6, 3)),
+    "resnet50": partial(_bottleneck, units=(3, 4, 6, 3)),
+    "resnet101": partial(_bottleneck, units=(3, 4, 23, 3)),
+    "resnet152": partial(_bottleneck, units=(3, 8, 36, 3)),
+    "plain18": partial(_basic, units=(2, 2, 2, 2), shortcut="none"),
+    "plain34": partial(_basic, units=(3, 4, 6, 3), shortcut="none"),
+    "resnext50_32x4d": partial(_bottleneck, units=(3, 4, 6, 3), groups=32, inner_scale=2),
+    "wrn28_10": partial(
+        ResNet,
+        units=(4, 4, 4),
+        widths=(160, 320, 640),
+        stem_width=16,
+        unit="preact",
+        shortcut="projection",
+    ),
+}
+
+
+def list_models() -> list[str]:
+    """The names that `create_model` takes."""
+    return list(_MODELS)
+
+
+def create_model(name: str, *, num_classes: int = 10, **fields: Any) -> Network:
+    """Build the named network. Keywords override its fields; see `Network` and `ResNet`.
+
+    >>> create_model("fcm_resnet56", num_classes=100, head="last").units
+    (9, 9, 9)
+    """
+    if name not in _MODELS:
+        nearest = difflib.get_close_matches(name.lower(), _MODELS) or list_models()
+        raise ValueError(f"unknown model {name!r}. Did you mean {', '.join(nearest)}?")
+    build = _MODELS[name]
+    known = {field.name for field in dataclasses.fields(build.func)} - {"name", "parent"}
+    if unknown := sorted(fields.keys() - known):
+        raise ValueError(
+            f"{name} has no option {', '.join(unknown)}. It has: {', '.join(sorted(known))}"
+        )
+    return build(num_classes=num_classes, **fields)

@@ -1,0 +1,101 @@
+"""The FCM head: every conv layer's output joins the average pool."""
+
+from collections.abc import Mapping, Sequence
+
+import flax.linen as nn
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from fcm_jax.models.layers import BatchNorm
+
+
+@struct.dataclass
+class Tap:
+    """An NHWC activation on its way to the head.
+
+    `stride` is the product of the strides that come after it in the backbone: keeping every
+    `stride`-th pixel gives the grid of the backbone's output, on odd image sizes too.
+    """
+
+    name: str = struct.field(pytree_node=False)
+    value: Array
+    stride: int = struct.field(pytree_node=False, default=1)
+
+
+def contribution(tap: Tap, projections: Mapping[str, Array]) -> Array:
+    """One tap's term of `aggregate`, of shape (batch, width)."""
+    kept = tap.value[:, :: tap.stride, :: tap.stride]
+    pooled = kept.mean((1, 2), dtype=jnp.promote_types(kept.dtype, jnp.float32))
+    return pooled @ projections[tap.name] if tap.name in projections else pooled
+
+
+def aggregate(taps: Sequence[Tap], projections: Mapping[str, Array]) -> Array:
+    """The average pool of the paper's equations 6 to 8, of shape (batch, width).
+
+    The paper adds the taps, each unchanged or through a strided 1x1 conv, and pools the sum.
+    Both steps are linear, so pooling first gives the same result for a fraction of the work:
+
+        mean(Σ conv1x1(xᵢ, Wᵢ, stride sᵢ)) = Σ mean(xᵢ[:, ::sᵢ, ::sᵢ]) @ Wᵢ
+
+    `projections` maps a tap's name to its (channels, width) matrix. Other taps pass unchanged.
+
+    >>> taps = [Tap("early", jnp.ones((1, 4, 4, 1)), stride=2), Tap("late", jnp.ones((1, 2, 2, 2)))]
+    >>> aggregate(taps, {"early": jnp.array([[10.0, 20.0]])}).tolist()
+    [[11.0, 21.0]]
+    """
+    first, *others = (contribution(tap, projections) for tap in taps)
+    return sum(others, first)
+
+
+class FCMHead(nn.Module):
+    """Turn taps in depth order into logits. The last tap sets the pooled width.
+
+    Attributes:
+        norm: Apply BatchNorm to the pooled sum, without which the sum of many taps diverges at
+            ordinary learning rates. At inference it is affine, so it folds into the classifier.
+        lean: Average every pixel of each tap, and share one projection among the taps of a width.
+        gated: Multiply each tap but the last by a learned scalar that starts at zero, so that
+            training starts from the features of a pretrained backbone.
+    """
+
+    num_classes: int
+    norm: bool = True
+    lean: bool = False
+    gated: bool = False
+
+    def __call__(self, taps: Sequence[Tap], *, train: bool) -> Array:
+        names = [tap.name for tap in taps]
+        if not names or len(set(names)) < len(names):
+            raise ValueError(f"FCMHead needs at least one tap, each with its own name: got {names}")
+        return self.classify(aggregate(*self.connect(taps)), train=train)
+
+    @nn.compact
+    def connect(self, taps: Sequence[Tap]) -> tuple[list[Tap], dict[str, Array]]:
+        """The arguments for `aggregate`."""
+        width = taps[-1].value.shape[-1]
+        if self.lean:
+            taps = [Tap(tap.name, tap.value) for tap in taps]
+        matrices: dict[str, Array] = {}
+        projections = {}
+        for tap in taps:
+            channels = tap.value.shape[-1]
+            if (channels, tap.stride) != (width, 1):
+                name = f"project_{channels if self.lean else tap.name}"
+                if name not in matrices:
+                    initializer = nn.initializers.lecun_normal()
+                    matrices[name] = self.param(name, initializer, (channels, width), jnp.float32)
+                projections[tap.name] = matrices[name]
+        if self.gated and len(taps) > 1:
+            gates = self.param("gates", nn.initializers.zeros, (len(taps) - 1,), jnp.float32)
+            for tap, gate in zip(taps[:-1], gates, strict=True):
+                projections[tap.name] = gate * projections.get(tap.name, jnp.eye(width))
+        return list(taps), projections
+
+    def setup(self) -> None:
+        self.pool_norm = BatchNorm()
+        self.classifier = nn.Dense(self.num_classes)
+
+    def classify(self, pooled: Array, *, train: bool) -> Array:
+        """Logits from the result of `aggregate`."""
+        return self.classifier(self.pool_norm(pooled, train=train) if self.norm else pooled)

@@ -1,0 +1,97 @@
+"""What all the networks share: a backbone, then the head."""
+
+from collections import OrderedDict
+from typing import ClassVar, Literal, NamedTuple, get_args, get_origin, get_type_hints
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array, lax
+
+from fcm_jax.models.head import FCMHead, Tap
+from fcm_jax.models.layers import Dtype
+
+
+class Activations(NamedTuple):
+    """What a backbone computes, in depth order. Under `jit` the unused parts cost nothing."""
+
+    stages: OrderedDict[str, Array]
+    taps: list[Tap]
+
+    @property
+    def output(self) -> Array:
+        return next(reversed(self.stages.values()))
+
+
+class Network(nn.Module, kw_only=True):
+    """An image classifier. A subclass supplies `backbone`.
+
+    Attributes:
+        head: "fcm" pools every conv layer as the paper does, "lean" does so with shared
+            projections, and "last" pools only the backbone's output.
+        head_norm: Apply BatchNorm to the pooled vector.
+        head_gates: Start every tap at zero weight; see `FCMHead`.
+        dtype: What the backbone computes in. Parameters, statistics and the head stay float32.
+    """
+
+    num_classes: int
+    head: Literal["fcm", "lean", "last"] = "last"
+    head_norm: bool = False
+    head_gates: bool = False
+    dtype: Dtype = jnp.float32
+
+    min_size: ClassVar[int] = 1
+
+    def __post_init__(self) -> None:
+        for name, hint in get_type_hints(type(self)).items():
+            if get_origin(hint) is Literal and getattr(self, name) not in get_args(hint):
+                choices = ", ".join(map(repr, get_args(hint)))
+                raise ValueError(f"{name} must be one of {choices}, not {getattr(self, name)!r}")
+        if self.num_classes < 1:
+            raise ValueError(f"num_classes must be at least 1, not {self.num_classes}")
+        super().__post_init__()
+
+    def setup(self) -> None:
+        self.readout = FCMHead(
+            self.num_classes, self.head_norm, self.head == "lean", self.head_gates
+        )
+
+    def __call__(self, images: Array, *, train: bool, freeze_backbone: bool = False) -> Array:
+        """Logits for NHWC images. A frozen backbone gets no gradient and keeps its statistics."""
+        taps = self.head_inputs(images, train=train and not freeze_backbone)
+        return self.readout(lax.stop_gradient(taps) if freeze_backbone else taps, train=train)
+
+    def taps(self, images: Array, *, train: bool) -> list[Tap]:
+        """One tap for each conv layer of a ResNet, in depth order, whatever the head."""
+        return self.activations(images, train=train).taps
+
+    def features(self, images: Array, *, train: bool) -> OrderedDict[str, Array]:
+        """The output of each stage by name, in depth order."""
+        return self.activations(images, train=train).stages
+
+    def head_inputs(self, images: Array, *, train: bool) -> list[Tap]:
+        """What the head adds up: the taps that it uses, and the backbone's output once."""
+        activations = self.activations(images, train=train)
+        taps = [] if self.head == "last" else activations.taps
+        if taps and self.last_tap_is_output():
+            return taps
+        return [*taps, Tap("output", activations.output)]
+
+    def activations(self, images: Array, *, train: bool) -> Activations:
+        if images.ndim != 4 or not jnp.issubdtype(images.dtype, jnp.floating):
+            raise ValueError(
+                "images must be floats of shape (batch, height, width, channels), "
+                f"not {images.dtype} of shape {images.shape}"
+            )
+        height, width = images.shape[1:3]
+        if min(height, width) < self.min_size:
+            raise ValueError(
+                f"{type(self).__name__} needs images of at least {self.min_size}x{self.min_size} "
+                f"pixels, not {height}x{width}"
+            )
+        return self.backbone(jnp.asarray(images, self.dtype), train=train)
+
+    def backbone(self, x: Array, *, train: bool) -> Activations:
+        raise NotImplementedError
+
+    def last_tap_is_output(self) -> bool:
+        return False

@@ -1,0 +1,38 @@
+"""Reach inside a network from outside, so that the networks need no hooks of their own."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def intercept(kind: type[M], wrapper: Callable[[M, Callable[[Any], Any], Any], Any]) -> Any:
+    """A context in which calling a `kind` module on `x` runs `wrapper(module, call, x)` instead."""
+
+    def interceptor(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+        if isinstance(context.module, kind) and context.method_name == "__call__":
+            return wrapper(context.module, lambda x: method(x, *args[1:], **kwargs), args[0])
+        return method(*args, **kwargs)
+
+    return nn.intercept_methods(interceptor)
+
+
+def layer_name(module: nn.Module) -> str:
+    """Such as "stage1_unit2.layer1". A layer's tap has the same name."""
+    return ".".join(module.path)
+
+
+def kernel_of(params: Any, layer: str) -> Array:
+    for part in layer.split("."):
+        params = params[part]
+    return params["conv"]["kernel"]
+
+
+def rms(x: Array) -> Array:
+    # Scaled first, because squaring a vanishing or exploding gradient would leave float32.
+    peak = jnp.abs(x).max().astype(jnp.float32)
+    return peak * jnp.sqrt(jnp.square(x / jnp.where(peak > 0, peak, 1)).mean())

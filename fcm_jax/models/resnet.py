@@ -1,0 +1,122 @@
+"""The one backbone behind every residual and plain network."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Literal
+
+import flax.linen as nn
+from jax import Array
+
+from fcm_jax.models.head import Tap
+from fcm_jax.models.layers import BatchNorm, ConvLayer, max_pool, relu
+from fcm_jax.models.network import Activations, Network
+from fcm_jax.models.units import ShortcutStyle, Unit, UnitStyle
+
+BOTTLENECK_EXPANSION = 4
+
+
+class ResNet(Network, kw_only=True):
+    """A stem and stages of residual units. Every stage but the first halves the image.
+
+    Attributes:
+        units: How many units each stage has.
+        widths: Each stage's output channels. The width changes at a stage's first unit.
+        unit: The order of conv, BatchNorm and ReLU; see `Unit`.
+        bottleneck: Use three-layer units, a quarter as wide inside.
+        groups: Groups of a unit's first 3x3 conv, for ResNeXt.
+        inner_scale: Widens the inside of bottleneck units.
+        shortcut: How a shortcut crosses a change of shape. "none" gives a plain network.
+        downsample: Whether a stage's first unit has the stride (He et al.) or its last (FCM).
+        stem: A 3x3 conv for small images, or a strided 7x7 conv and a max pool.
+        stem_width: The stem's channels, by default the first stage's.
+        tap: Whether a unit's last tap is taken before the addition or after it.
+        remat: Recompute each unit in the backward pass instead of storing its activations.
+    """
+
+    units: Sequence[int]
+    widths: Sequence[int] = (16, 32, 64)
+    unit: UnitStyle = "he"
+    bottleneck: bool = False
+    groups: int = 1
+    inner_scale: int = 1
+    shortcut: ShortcutStyle = "pad"
+    downsample: Literal["first", "last"] = "first"
+    stem: Literal["small", "imagenet"] = "small"
+    stem_width: int | None = None
+    tap: Literal["branch", "unit"] = "branch"
+    remat: bool = False
+
+    def __post_init__(self) -> None:
+        # Tuples keep the module hashable, so that it can be a static argument of `jit`.
+        object.__setattr__(self, "units", tuple(self.units))
+        object.__setattr__(self, "widths", tuple(self.widths))
+        if len(self.units) != len(self.widths) or min(*self.units, *self.widths, 1, 1) < 1:
+            raise ValueError(
+                "units and widths need one positive number for each stage, "
+                f"not {self.units} and {self.widths}"
+            )
+        super().__post_init__()
+
+    @nn.compact
+    def backbone(self, x: Array, *, train: bool) -> Activations:
+        remaining_stride = 2 ** (len(self.units) - 1)
+        x = self._stem()(x, train=train)
+        if self.stem == "imagenet":
+            taps = [Tap("stem", x, 2 * remaining_stride)]
+            x = max_pool(x, padding=1)
+        else:
+            taps = [Tap("stem", x, remaining_stride)]
+        stages = OrderedDict(stem=x)
+
+        for stage in range(len(self.units)):
+            for unit in self._units(stage):
+                x, activations = unit(x, train)
+                if self.tap == "unit":
+                    activations[-1] = x
+                for number, activation in enumerate(activations, 1):
+                    if number == (2 if self.bottleneck else 1):
+                        remaining_stride //= unit.stride
+                    taps.append(Tap(f"{unit.name}.layer{number}", activation, remaining_stride))
+            stages[f"stage{stage + 1}"] = x
+
+        if self.unit == "preact":
+            stages["final"] = relu(BatchNorm(name="final_norm")(x, train=train))
+        return Activations(stages, taps)
+
+    @nn.nowrap
+    def last_tap_is_output(self) -> bool:
+        return self.tap == "unit" and self.unit != "preact"
+
+    @nn.nowrap
+    def _stem(self) -> ConvLayer:
+        size, stride = (7, 2) if self.stem == "imagenet" else (3, 1)
+        bare = self.unit != "he" and self.stem == "small"
+        return ConvLayer(
+            self.stem_width or self.widths[0],
+            (size, size),
+            stride,
+            norm=not bare,
+            relu=not bare,
+            use_bias=bare and self.unit == "fcm",
+            name="stem",
+        )
+
+    @nn.nowrap
+    def _units(self, stage: int) -> list[Unit]:
+        count, width = self.units[stage], self.widths[stage]
+        strided = 0 if self.downsample == "first" else count - 1
+        inner = math.ceil(width / BOTTLENECK_EXPANSION) * self.inner_scale
+        unit_class = nn.remat(Unit, static_argnums=(2,)) if self.remat else Unit
+        return [
+            unit_class(
+                width,
+                stride=2 if stage > 0 and index == strided else 1,
+                style=self.unit,
+                shortcut=self.shortcut,
+                bottleneck=inner if self.bottleneck else None,
+                groups=self.groups,
+                name=f"stage{stage + 1}_unit{index + 1}",
+            )
+            for index in range(count)
+        ]
