@@ -1,0 +1,159 @@
+"""The digits, MNIST, CIFAR-10 and CIFAR-100."""
+
+import tarfile
+import zlib
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from fcm_jax.console import warn
+from fcm_jax.data.dataset import Dataset, Split
+from fcm_jax.data.download import Remote, download
+from fcm_jax.data.formats import damaged, read_cifar, read_idx
+from fcm_jax.files import replacing
+
+DIGIT_NAMES = tuple("0123456789")
+
+_MNIST = "https://storage.googleapis.com/cvdf-datasets/mnist"
+MNIST_FILES = (
+    Remote(
+        f"{_MNIST}/train-images-idx3-ubyte.gz",
+        9912422,
+        "440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609",
+    ),
+    Remote(
+        f"{_MNIST}/train-labels-idx1-ubyte.gz",
+        28881,
+        "3552534a0a558bbed6aed32b30c495cca23d567ec52cac8be1a0730e8010255c",
+    ),
+    Remote(
+        f"{_MNIST}/t10k-images-idx3-ubyte.gz",
+        1648877,
+        "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6",
+    ),
+    Remote(
+        f"{_MNIST}/t10k-labels-idx1-ubyte.gz",
+        4542,
+        "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6",
+    ),
+)
+
+
+class Cifar(NamedTuple):
+    name: str
+    archive: Remote
+    folder: str
+    train_files: tuple[str, ...]
+    test_file: str
+    names_file: str
+    label_bytes: int
+    classes: int
+
+
+CIFAR10 = Cifar(
+    "cifar10",
+    Remote(
+        "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz",
+        170052171,
+        "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd",
+    ),
+    "cifar-10-batches-bin",
+    tuple(f"data_batch_{number}.bin" for number in range(1, 6)),
+    "test_batch.bin",
+    "batches.meta.txt",
+    label_bytes=1,
+    classes=10,
+)
+CIFAR100 = Cifar(
+    "cifar100",
+    Remote(
+        "https://www.cs.toronto.edu/~kriz/cifar-100-binary.tar.gz",
+        168513733,
+        "58a81ae192c23a4be8b1804d68e518ed807d710a4eb253b1f2a199162a40d8ec",
+    ),
+    "cifar-100-binary",
+    ("train.bin",),
+    "test.bin",
+    "fine_label_names.txt",
+    label_bytes=2,
+    classes=100,
+)
+
+
+def load_digits() -> Dataset:
+    """scikit-learn's 1,797 8x8 digits, with the same fifth held out every time."""
+    from sklearn import datasets
+
+    digits = datasets.load_digits()
+    images = np.round(digits.images * (255 / 16)).astype(np.uint8)
+    return Dataset.from_arrays((images, digits.target), class_names=DIGIT_NAMES)
+
+
+def load_mnist(root: Path) -> Dataset:
+    def find(remote: Remote) -> Path:
+        # Browsers often unzip what they download.
+        names = (remote.name, remote.name.removesuffix(".gz"))
+        paths = [folder / name for folder in (root / "mnist", root) for name in names]
+        return next(filter(Path.is_file, paths), None) or download(remote, root / "mnist")
+
+    def read(images: Remote, labels: Remote) -> Split:
+        return Split(
+            read_idx(find(images), 3)[..., None], read_idx(find(labels), 1).astype(np.int64)
+        )
+
+    dataset = Dataset(read(*MNIST_FILES[:2]), read(*MNIST_FILES[2:]), DIGIT_NAMES)
+    _note_unofficial_size(dataset, root, 60_000)
+    return dataset
+
+
+def load_cifar(cifar: Cifar, root: Path) -> Dataset:
+    folder = _cifar_folder(cifar, root)
+    names = tuple((folder / cifar.names_file).read_text(encoding="utf-8-sig").split())
+    if len(names) != cifar.classes:
+        raise damaged(folder / cifar.names_file, f"it has {len(names)} names, not {cifar.classes}")
+    paths = [folder / name for name in (*cifar.train_files, cifar.test_file)]
+    *parts, test = (read_cifar(path, cifar.label_bytes, cifar.classes) for path in paths)
+    if len(parts) > 1 and len({len(part) for part in (*parts, test)}) > 1:
+        shortest = min(paths, key=lambda path: path.stat().st_size)
+        raise damaged(shortest, "it is shorter than the other batches")
+    images = np.concatenate([part.images for part in parts])
+    dataset = Dataset(Split(images, np.concatenate([part.labels for part in parts])), test, names)
+    _note_unofficial_size(dataset, folder, 50_000)
+    return dataset
+
+
+def _cifar_folder(cifar: Cifar, root: Path) -> Path:
+    """The unpacked files, wherever under `root` a person would put them."""
+    names = (*cifar.train_files, cifar.test_file, cifar.names_file)
+    homes = (root / cifar.name, root)
+    folders = [home / cifar.folder for home in homes] + list(homes)
+    folder = max(folders, key=lambda folder: sum((folder / name).is_file() for name in names))
+    if missing := {name for name in names if not (folder / name).is_file()}:
+        archives = (home / cifar.archive.name for home in homes)
+        archive = next(filter(Path.is_file, archives), None) or download(cifar.archive, homes[0])
+        _unpack(archive, missing, folder)
+    return folder
+
+
+def _unpack(archive: Path, names: set[str], folder: Path) -> None:
+    try:
+        with tarfile.open(archive) as tar:
+            for member in tar:
+                name = member.name.rpartition("/")[2]
+                if name in names and (content := tar.extractfile(member)):
+                    with replacing(folder / name) as temporary:
+                        temporary.write_bytes(content.read())
+                    names = names - {name}
+    except (tarfile.TarError, EOFError, zlib.error) as error:
+        raise damaged(archive, "it is not a complete tar archive") from error
+    if names:
+        raise damaged(archive, f"it lacks {', '.join(sorted(names))}")
+
+
+def _note_unofficial_size(dataset: Dataset, folder: Path, train_size: int) -> None:
+    if (len(dataset.train), len(dataset.test)) != (train_size, 10_000):
+        warn(
+            f"{folder} has {len(dataset.train):,} training and {len(dataset.test):,} test images. "
+            f"The official files have {train_size:,} and 10,000."
+        )
