@@ -1,0 +1,13 @@
+"""python main.py --config configs/mnist_fcm56.py
+
+FCM-ResNet-56 on MNIST. The paper reports 99.57%.
+"""
+
+from fcm_jax.config import Config, DataConfig, ModelConfig
+
+config = Config(
+    model=ModelConfig("fcm_resnet56"),
+    data=DataConfig("mnist"),
+    steps=2_000,
+    batch_size=128,
+)

@@ -1,0 +1,3 @@
+from fcm_jax.cli import launch
+
+launch()

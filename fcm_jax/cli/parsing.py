@@ -1,0 +1,21 @@
+"""Command-line arguments to frozen dataclasses."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import tyro
+
+T = TypeVar("T")
+
+
+def parse(kind: Callable[..., T], command: str, arguments: Sequence[str], **options: Any) -> T:
+    return tyro.cli(kind, prog=f"fcm-jax {command}", args=list(arguments), **options)
+
+
+def take_config(arguments: Sequence[str]) -> tuple[str | None, list[str]]:
+    """Split off `--config`, which has to be read first because it sets the other defaults."""
+    parser = argparse.ArgumentParser(prog="fcm-jax", add_help=False, allow_abbrev=False)
+    parser.add_argument("--config")
+    known, rest = parser.parse_known_args(arguments)
+    return known.config, rest

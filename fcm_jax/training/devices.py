@@ -1,0 +1,97 @@
+"""Where arrays live, and how programs are compiled for that hardware."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import psutil
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from fcm_jax.errors import FcmError
+from fcm_jax.process import usable_cores
+
+T = TypeVar("T")
+
+_MEMORY_REMEDY = "Lower --batch-size or --data.image-size, or add --model.remat."
+
+
+def batch_sharding(devices: list[Any] | None = None) -> NamedSharding:
+    """Split the leading axis over `devices`, by default all of them."""
+    return NamedSharding(Mesh(np.array(devices or jax.devices()), "batch"), PartitionSpec("batch"))
+
+
+def replicated(sharding: NamedSharding) -> NamedSharding:
+    return NamedSharding(sharding.mesh, PartitionSpec())
+
+
+def place(tree: T, sharding: NamedSharding) -> T:
+    """Put arrays that every process holds in full on the devices, with no exchange between hosts."""
+
+    def put(leaf: Any) -> jax.Array:
+        array = np.asarray(leaf)
+        return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
+
+    return jax.tree.map(put, tree)
+
+
+def describe_devices() -> str:
+    hosts = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
+    return f"{jax.device_count()} x {jax.devices()[0].device_kind}{hosts}"
+
+
+def compute_dtype(precision: str, device: Any) -> Any:
+    if precision != "auto":
+        return jnp.dtype(precision)
+    # NVIDIA cards have bfloat16 from compute capability 8. AMD's report a name such as "gfx90a".
+    capability = str(getattr(device, "compute_capability", "")).partition(".")[0]
+    supported = device.platform == "tpu" or (capability.isdigit() and int(capability) >= 8)
+    return jnp.dtype("bfloat16" if supported else "float32")
+
+
+def compiler_options(deterministic: bool = False) -> dict[str, Any]:
+    """XLA options for a `jit` whose batch is sharded over all devices."""
+    options: dict[str, Any] = {}
+    if deterministic:
+        options |= {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}
+    if jax.default_backend() == "cpu":
+        options["xla_cpu_prefer_vector_width"] = 512
+        options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
+        if jax.local_device_count() >= usable_cores():
+            # Each core has a device's work already; splitting its loops further only adds waits.
+            options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
+    return options
+
+
+def free_bytes_per_device() -> int:
+    if statistics := jax.local_devices()[0].memory_stats():
+        return statistics["bytes_limit"] - statistics["bytes_in_use"]
+    return psutil.virtual_memory().available // jax.local_device_count()
+
+
+def check_memory(program: jax.stages.Compiled) -> None:
+    """Refuse a step that cannot fit: on CPU the kernel would kill the process without a word."""
+    needed = getattr(program.memory_analysis(), "temp_size_in_bytes", 0)
+    if needed > (free := free_bytes_per_device()):
+        raise FcmError(
+            f"out of memory: a step needs {needed / 1e9:.1f} GB on each device, "
+            f"and {free / 1e9:.1f} GB is free. {_MEMORY_REMEDY}"
+        )
+
+
+@contextmanager
+def explaining_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, jax.errors.JaxRuntimeError, ValueError) as error:
+        text = str(error)
+        if (
+            isinstance(error, MemoryError)
+            or "RESOURCE_EXHAUSTED" in text
+            or "Out of memory" in text
+        ):
+            detail = text.partition("\n")[0][:200]
+            raise FcmError(f"out of memory ({detail}). {_MEMORY_REMEDY}") from error
+        raise

@@ -1,0 +1,106 @@
+"""Two ways to get the same batches to the same step: from the device, or streamed from the host."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+
+from fcm_jax.data import Split
+from fcm_jax.training import devices, steps
+from fcm_jax.training.steps import Batch, Recipe, TrainState
+
+PREFETCHED_BATCHES = 4
+
+
+class Feed(Protocol):
+    program: jax.stages.Compiled
+
+    def run(
+        self, state: TrainState, step: int, count: int
+    ) -> tuple[TrainState, list[steps.Metrics]]:
+        """Start `count` steps within one epoch, consuming `state`. The metrics come in pieces."""
+
+
+class HostBatches:
+    """The batch of any step, made on the host. Each process reads only its own share."""
+
+    def __init__(self, recipe: Recipe, split: Split, seed: int, sharding: NamedSharding) -> None:
+        self._recipe, self._split, self._sharding = recipe, split, sharding
+        self._order = functools.lru_cache(2)(
+            lambda epoch: np.asarray(steps.epoch_order(seed, epoch, len(split)))
+        )
+
+    def read(self, step: int) -> Batch:
+        epoch, index = divmod(step, self._recipe.steps_per_epoch)
+        size = self._recipe.batch_size
+        rows = self._order(epoch)[index * size : (index + 1) * size]
+        rows = np.split(rows, jax.process_count())[jax.process_index()]
+        return Batch(self._split.images[rows], self._split.labels[rows].astype(np.int32), rows)
+
+    def place(self, batch: Batch) -> Batch:
+        return jax.make_array_from_process_local_data(self._sharding, batch)
+
+
+class ResidentFeed:
+    """The whole split stays on every device, and one call takes many steps."""
+
+    def __init__(
+        self, recipe: Recipe, state: TrainState, split: Split, sharding: NamedSharding, options: Any
+    ) -> None:
+        everywhere = devices.replicated(sharding)
+        self._data = devices.place((split.images[:], split.labels.astype(np.int32)), everywhere)
+        step = jax.jit(
+            steps.train_steps, static_argnums=(0, 1), donate_argnums=2, out_shardings=everywhere
+        )
+        self.program = step.lower(recipe, sharding, state, *self._data, np.int32(0)).compile(
+            options
+        )
+
+    def run(
+        self, state: TrainState, step: int, count: int
+    ) -> tuple[TrainState, list[steps.Metrics]]:
+        state, metrics = self.program(state, *self._data, np.int32(count))
+        return state, [metrics]
+
+
+class StreamingFeed:
+    """Threads read a few batches ahead. A batch depends only on its step, so resuming is exact."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        state: TrainState,
+        batches: HostBatches,
+        sharding: NamedSharding,
+        options: Any,
+    ) -> None:
+        self._batches, self._end = batches, recipe.steps
+        self._stream: Iterator[Batch] | None = None
+        everywhere = devices.replicated(sharding)
+        step = jax.jit(
+            steps.train_step, static_argnums=0, donate_argnums=1, out_shardings=everywhere
+        )
+        self.program = step.lower(recipe, state, batches.place(batches.read(0))).compile(options)
+
+    def run(
+        self, state: TrainState, step: int, count: int
+    ) -> tuple[TrainState, list[steps.Metrics]]:
+        if self._stream is None:
+            self._stream = stream(self._batches, step, self._end)
+        history: list[steps.Metrics] = []
+        for _ in range(count):
+            state, metrics = self.program(state, self._batches.place(next(self._stream)))
+            # Staying one step ahead keeps the device busy without queueing batches on it.
+            jax.block_until_ready(history[-1:])
+            history.append(metrics)
+        return state, history
+
+
+def stream(batches: HostBatches, start: int, end: int) -> Iterator[Batch]:
+    import grain
+
+    options = grain.ReadOptions(num_threads=2, prefetch_buffer_size=PREFETCHED_BATCHES)
+    return iter(grain.MapDataset.range(start, end).map(batches.read).to_iter_dataset(options))

@@ -1,0 +1,173 @@
+"""The one writer of a run folder. In a cluster, only process 0 touches the disk."""
+
+import dataclasses
+import functools
+import json
+import platform
+import shlex
+import subprocess
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from fcm_jax import __version__
+from fcm_jax.config import OPERATIONAL, Config
+from fcm_jax.errors import FcmError, InputError
+from fcm_jax.files import FORMAT_VERSION, write_json
+from fcm_jax.training import checkpoints, run_folder
+from fcm_jax.training.cluster import leader_only
+from fcm_jax.training.devices import describe_devices
+from fcm_jax.training.logs import Logs, Row
+from fcm_jax.training.run_folder import RunFolder
+from fcm_jax.weights import Card, Trained, write_weights
+
+
+class Recorder(ExitStack):
+    """Holds the folder's lock from `claim` until it is closed."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self.path = path
+        self._folder = RunFolder(path)
+
+    @leader_only
+    def claim(self, config: Config, card: Card, checksums: dict[str, str]) -> dict[str, Any] | None:
+        """Make the folder this run's. Returns the summary, if the run has finished already."""
+        self._refuse_foreign_files()
+        with self._writing():
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                self.enter_context(filelock.FileLock(self.path / run_folder.LOCK, timeout=0))
+            except filelock.Timeout:
+                raise InputError(f"another process is already training in {self.path}") from None
+            if self._has_progress():
+                self._refuse_other_run(config, checksums)
+                return self._folder.summary()
+            record = {
+                "format_version": FORMAT_VERSION,
+                **dataclasses.asdict(config),
+                "checksums": checksums,
+                "environment": _environment(),
+                "card": card.to_json(),
+            }
+            write_json(self.path / run_folder.CONFIG, record)
+        return None
+
+    @leader_only
+    def resume(self) -> checkpoints.Checkpoint | None:
+        """Open the logs at the latest checkpoint, and return it."""
+        checkpoint = checkpoints.restore_latest(
+            self.path / run_folder.CHECKPOINTS, set_damaged_aside=True
+        )
+        self._logs = Logs(self.path, checkpoint.step if checkpoint else None)
+        self.callback(self._close_logs)
+        return checkpoint
+
+    @leader_only
+    def log_metrics(self, rows: Sequence[Row]) -> None:
+        with self._writing():
+            self._logs.add_metrics(rows)
+
+    @leader_only
+    def log_gradients(self, row: Row) -> None:
+        with self._writing():
+            self._logs.add_gradients(row)
+
+    @leader_only
+    def save(self, checkpoint: checkpoints.Checkpoint) -> None:
+        with self._writing():
+            checkpoints.save(self.path / run_folder.CHECKPOINTS, checkpoint)
+
+    @leader_only
+    def finish(self, trained: Trained, summary: dict[str, Any]) -> None:
+        """The summary goes last, as it is what marks the run finished."""
+        with self._writing():
+            write_weights(self.path / run_folder.WEIGHTS, trained)
+            write_json(self.path / run_folder.SUMMARY, summary)
+
+    def _close_logs(self) -> None:
+        with self._writing():
+            self._logs.close()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise FcmError(
+                f"could not write to {self.path}: {error}\n"
+                "Earlier checkpoints are whole. Fix the cause, then run the same command again."
+            ) from error
+
+    def _refuse_foreign_files(self) -> None:
+        if (self.path / run_folder.CONFIG).exists():
+            self._folder.record()
+        elif taken := [name for name in run_folder.OUR_NAMES if (self.path / name).exists()]:
+            raise InputError(
+                f"{self.path} is not a run folder, yet it holds {', '.join(taken)}, "
+                "which a run would overwrite. Choose another --workdir."
+            )
+
+    def _has_progress(self) -> bool:
+        return any(
+            (self.path / name).exists()
+            for name in run_folder.OUR_NAMES
+            if name != run_folder.CONFIG
+        )
+
+    def _refuse_other_run(self, config: Config, checksums: dict[str, str]) -> None:
+        def identity(config: Config, checksums: dict[str, str]) -> dict[str, Any]:
+            settings = {k: v for k, v in config.flatten().items() if not k.startswith(OPERATIONAL)}
+            return settings | {f"{split} data": checksum for split, checksum in checksums.items()}
+
+        stored = identity(self._folder.config(), self._folder.record()["checksums"])
+        wanted = identity(config, checksums)
+        differences = [
+            f"  {name}: {json.dumps(stored.get(name))} there, {json.dumps(wanted.get(name))} now"
+            for name in stored | wanted
+            if stored.get(name) != wanted.get(name)
+        ]
+        if differences:
+            raise InputError(
+                f"{self.path} holds a different run:\n" + "\n".join(differences) + "\n"
+                "Choose another --workdir. To continue from this run's weights there, "
+                f"add --model.weights {shlex.quote(str(self.path))}"
+            )
+
+
+def _environment() -> dict[str, Any]:
+    packages = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "pillow")
+    return {
+        "versions": {"fcm-jax": __version__, **{name: metadata.version(name) for name in packages}},
+        "commit": _commit(),
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+        "devices": describe_devices(),
+    }
+
+
+@functools.cache
+def _commit() -> str | None:
+    """Of fcm-jax itself: from its checkout, or from pip's record of an install from git."""
+    root = Path(__file__).parents[2]
+    try:
+        if (root / ".git").exists():
+            command = [
+                "git",
+                "-C",
+                str(root),
+                "describe",
+                "--always",
+                "--dirty",
+                "--abbrev=40",
+                "--exclude=*",
+            ]
+            return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
+        origin = json.loads(metadata.distribution("fcm-jax").read_text("direct_url.json") or "{}")
+    except (OSError, metadata.PackageNotFoundError):
+        return None
+    return origin.get("vcs_info", {}).get("commit_id")

@@ -1,0 +1,100 @@
+"""Trained weights, and the card that says how to use them. Stored as plain safetensors and JSON."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from fcm_jax.data.preprocessing import Preprocessing
+from fcm_jax.errors import InputError
+from fcm_jax.files import FORMAT_VERSION, check_format, replacing
+from fcm_jax.models import Network, create_model
+
+Variables = dict[str, Any]
+
+METADATA_KEY = "fcm_jax"
+_NOT_ARCHITECTURE = ("name", "parent", "num_classes", "dtype", "remat")
+
+
+@dataclass(frozen=True)
+class Card:
+    """Everything about a trained network except its numbers."""
+
+    name: str
+    model: Network
+    preprocessing: Preprocessing
+    class_names: tuple[str, ...]
+
+    def architecture(self) -> dict[str, Any]:
+        """Every field that shapes the function, so that new defaults cannot change a stored one."""
+        names = (field.name for field in dataclasses.fields(self.model))
+        return {name: getattr(self.model, name) for name in names if name not in _NOT_ARCHITECTURE}
+
+    def initialize(self, seed: int) -> Variables:
+        """Fresh weights. Networks that share layers and a seed share those layers' weights."""
+        images = jax.ShapeDtypeStruct((1, *self.preprocessing.input_shape), jnp.float32)
+        # Without the forward pass, only each distinct shape's initialiser gets compiled.
+        return dict(self.model.lazy_init(jax.random.key(seed), images, train=False))
+
+    def shapes(self) -> Variables:
+        images = jax.ShapeDtypeStruct((1, *self.preprocessing.input_shape), jnp.float32)
+        return jax.eval_shape(lambda x: self.model.init(jax.random.key(0), x, train=False), images)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "model": self.name,
+            "architecture": self.architecture(),
+            "preprocessing": dataclasses.asdict(self.preprocessing),
+            "class_names": self.class_names,
+        }
+
+    @classmethod
+    def from_json(cls, record: dict[str, Any]) -> Self:
+        names = tuple(record["class_names"])
+        model = create_model(record["model"], num_classes=len(names), **record["architecture"])
+        steps: dict[str, Any] = {
+            name: tuple(value) if isinstance(value, list) else value
+            for name, value in record["preprocessing"].items()
+        }
+        return cls(record["model"], model, Preprocessing(**steps), names)
+
+
+class Trained(NamedTuple):
+    card: Card
+    variables: Variables
+
+
+def count_parameters(variables: Variables) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(variables["params"]))
+
+
+def write_weights(path: Path, trained: Trained) -> None:
+    arrays = flatten_dict(jax.tree.map(np.ascontiguousarray, trained.variables), sep="/")
+    record = {"format_version": FORMAT_VERSION, **trained.card.to_json()}
+    with replacing(path) as temporary:
+        temporary.write_bytes(safetensors.numpy.save(arrays, {METADATA_KEY: json.dumps(record)}))
+
+
+def read_weights(path: Path) -> Trained:
+    arrays, metadata = read_safetensors(path)
+    try:
+        record = json.loads(metadata.get(METADATA_KEY, "{}"))
+        check_format(record, path)
+        return Trained(Card.from_json(record), unflatten_dict(arrays, sep="/"))
+    except (KeyError, TypeError, json.JSONDecodeError) as error:
+        raise InputError(f"{path} has a damaged model card: {error!r}") from error
+
+
+def read_safetensors(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            return file.get_tensors(), file.metadata() or {}
+    except safetensors.SafetensorError as error:
+        raise InputError(f"{path} is not a whole safetensors file: {error}") from error
