@@ -5,6 +5,7 @@ from fcm_jax.models.conv import plain_convolutions
 from fcm_jax.models.head import FCMHead, Tap, aggregate
 from fcm_jax.models.network import Network
 from fcm_jax.models.resnet import ResNet
+from fcm_jax.models.torch_weights import from_torch
 
 __all__ = [
     "FCMHead",
@@ -13,6 +14,7 @@ __all__ = [
     "Tap",
     "aggregate",
     "create_model",
+    "from_torch",
     "list_models",
     "plain_convolutions",
 ]

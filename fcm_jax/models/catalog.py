@@ -1,15 +1,17 @@
 """Networks by name."""
 
-import dataclasses
 import difflib
+import inspect
 from functools import partial
 from typing import Any
 
+from fcm_jax.models.densenet import DenseNet
+from fcm_jax.models.inception import InceptionResNetV2, InceptionV3
 from fcm_jax.models.network import Network
 from fcm_jax.models.resnet import ResNet
 
 
-def _cifar(depth: int, **fields: Any) -> partial[Network]:
+def _cifar(depth: int, **fields: Any) -> partial[Any]:
     return partial(ResNet, units=((depth - 2) // 6,) * 3, **fields)
 
 
@@ -18,7 +20,7 @@ _imagenet = partial(ResNet, stem="imagenet", stem_width=64, shortcut="projection
 _basic = partial(_imagenet, widths=(64, 128, 256, 512))
 _bottleneck = partial(_imagenet, widths=(256, 512, 1024, 2048), bottleneck=True)
 
-_MODELS: dict[str, partial[Network]] = {
+_MODELS: dict[str, partial[Any]] = {
     **{f"fcm_resnet{depth}": _fcm(depth) for depth in (20, 32, 44, 56)},
     "fcm_resnet110": _fcm(110, widths=(64, 128, 256)),
     **{f"resnet{depth}": _cifar(depth) for depth in (20, 32, 44, 56, 110, 1202)},
@@ -39,6 +41,9 @@ _MODELS: dict[str, partial[Network]] = {
         unit="preact",
         shortcut="projection",
     ),
+    "inception_v3": partial(InceptionV3),
+    "inception_resnet_v2": partial(InceptionResNetV2),
+    "densenet121": partial(DenseNet, units=(6, 12, 24, 16)),
 }
 
 
@@ -57,9 +62,13 @@ def create_model(name: str, *, num_classes: int = 10, **fields: Any) -> Network:
         nearest = difflib.get_close_matches(name.lower(), _MODELS) or list_models()
         raise ValueError(f"unknown model {name!r}. Did you mean {', '.join(nearest)}?")
     build = _MODELS[name]
-    known = {field.name for field in dataclasses.fields(build.func)} - {"name", "parent"}
+    known = inspect.signature(build).parameters.keys() - {"name", "parent"}
     if unknown := sorted(fields.keys() - known):
         raise ValueError(
             f"{name} has no option {', '.join(unknown)}. It has: {', '.join(sorted(known))}"
         )
+    # Tuples keep the module hashable, so that it can be a static argument of `jit`.
+    fields = {
+        key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()
+    }
     return build(num_classes=num_classes, **fields)

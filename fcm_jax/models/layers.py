@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fcm_jax.models.conv import Window, conv2d
+from fcm_jax.models.conv import Window, conv2d, conv2d_relu
 
 Dtype = Any
 
@@ -56,17 +56,22 @@ class Conv(nn.Module):
     padding: Literal["same", "valid"] = "same"
     groups: int = 1
     use_bias: bool = False
+    relu: bool = False
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
         shape = (*self.size, x.shape[-1] // self.groups, self.features)
         kernel = self.param("kernel", nn.initializers.he_normal(), shape, jnp.float32)
         margins = tuple((n // 2, n // 2) if self.padding == "same" else (0, 0) for n in self.size)
-        y = conv2d(x, kernel.astype(x.dtype), Window(self.stride, margins, self.groups))
-        if self.use_bias:
-            bias = self.param("bias", nn.initializers.zeros, (self.features,), jnp.float32)
-            y += jnp.expand_dims(bias.astype(x.dtype), (0, 1, 2))
-        return y
+        kernel, window = kernel.astype(x.dtype), Window(self.stride, margins, self.groups)
+        if not self.use_bias:
+            y = conv2d(x, kernel, window)
+            return relu(y) if self.relu else y
+        bias = self.param("bias", nn.initializers.zeros, (self.features,), jnp.float32)
+        bias = jnp.expand_dims(bias.astype(x.dtype), (0, 1, 2))
+        return (
+            conv2d_relu(x, kernel, bias, window) if self.relu else conv2d(x, kernel, window) + bias
+        )
 
 
 class ConvLayer(nn.Module):
@@ -90,11 +95,19 @@ class ConvLayer(nn.Module):
     @nn.compact
     def __call__(self, x: Array, *, train: bool) -> Array:
         use_bias = not self.norm if self.use_bias is None else self.use_bias
-        x = Conv(
-            self.features, self.size, self.stride, self.padding, self.groups, use_bias, name="conv"
-        )(x)
-        if self.norm:
-            x = BatchNorm(self.epsilon, use_scale=self.use_scale, name="norm")(x, train=train)
+        conv = Conv(
+            self.features,
+            self.size,
+            self.stride,
+            self.padding,
+            self.groups,
+            use_bias,
+            relu=self.relu and not self.norm,
+            name="conv",
+        )
+        if not self.norm:
+            return conv(x)
+        x = BatchNorm(self.epsilon, use_scale=self.use_scale, name="norm")(conv(x), train=train)
         return relu(x) if self.relu else x
 
 

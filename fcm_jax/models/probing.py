@@ -10,11 +10,15 @@ from jax import Array
 M = TypeVar("M", bound=nn.Module)
 
 
-def intercept(kind: type[M], wrapper: Callable[[M, Callable[[Any], Any], Any], Any]) -> Any:
+def intercept(
+    kind: type[M],
+    wrapper: Callable[[M, Callable[[Any], Any], Any], Any],
+    method_name: str = "__call__",
+) -> Any:
     """A context in which calling a `kind` module on `x` runs `wrapper(module, call, x)` instead."""
 
     def interceptor(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
-        if isinstance(context.module, kind) and context.method_name == "__call__":
+        if isinstance(context.module, kind) and context.method_name == method_name:
             return wrapper(context.module, lambda x: method(x, *args[1:], **kwargs), args[0])
         return method(*args, **kwargs)
 
@@ -33,6 +37,4 @@ def kernel_of(params: Any, layer: str) -> Array:
 
 
 def rms(x: Array) -> Array:
-    # Scaled first, because squaring a vanishing or exploding gradient would leave float32.
-    peak = jnp.abs(x).max().astype(jnp.float32)
-    return peak * jnp.sqrt(jnp.square(x / jnp.where(peak > 0, peak, 1)).mean())
+    return jnp.sqrt(jnp.square(x.astype(jnp.promote_types(x.dtype, jnp.float32))).mean())

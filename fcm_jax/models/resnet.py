@@ -2,7 +2,6 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Sequence
 from typing import Literal
 
 import flax.linen as nn
@@ -34,8 +33,8 @@ class ResNet(Network, kw_only=True):
         remat: Recompute each unit in the backward pass instead of storing its activations.
     """
 
-    units: Sequence[int]
-    widths: Sequence[int] = (16, 32, 64)
+    units: tuple[int, ...]
+    widths: tuple[int, ...] = (16, 32, 64)
     unit: UnitStyle = "he"
     bottleneck: bool = False
     groups: int = 1
@@ -48,10 +47,7 @@ class ResNet(Network, kw_only=True):
     remat: bool = False
 
     def __post_init__(self) -> None:
-        # Tuples keep the module hashable, so that it can be a static argument of `jit`.
-        object.__setattr__(self, "units", tuple(self.units))
-        object.__setattr__(self, "widths", tuple(self.widths))
-        if len(self.units) != len(self.widths) or min(*self.units, *self.widths, 1, 1) < 1:
+        if len(self.units) != len(self.widths) or min((*self.units, *self.widths), default=0) < 1:
             raise ValueError(
                 "units and widths need one positive number for each stage, "
                 f"not {self.units} and {self.widths}"
@@ -85,6 +81,12 @@ class ResNet(Network, kw_only=True):
         return Activations(stages, taps)
 
     @nn.nowrap
+    def unit_names(self) -> list[str]:
+        """In depth order."""
+        stages = enumerate(self.units)
+        return [_unit_name(stage, index) for stage, count in stages for index in range(count)]
+
+    @nn.nowrap
     def last_tap_is_output(self) -> bool:
         return self.tap == "unit" and self.unit != "preact"
 
@@ -116,7 +118,11 @@ class ResNet(Network, kw_only=True):
                 shortcut=self.shortcut,
                 bottleneck=inner if self.bottleneck else None,
                 groups=self.groups,
-                name=f"stage{stage + 1}_unit{index + 1}",
+                name=_unit_name(stage, index),
             )
             for index in range(count)
         ]
+
+
+def _unit_name(stage: int, index: int) -> str:
+    return f"stage{stage + 1}_unit{index + 1}"

@@ -28,7 +28,7 @@ def replicated(sharding: NamedSharding) -> NamedSharding:
 
 
 def place(tree: T, sharding: NamedSharding) -> T:
-    """Put arrays that every process holds in full on the devices, with no exchange between hosts."""
+    """Put arrays that every process holds on the devices, with no exchange between hosts."""
 
     def put(leaf: Any) -> jax.Array:
         array = np.asarray(leaf)

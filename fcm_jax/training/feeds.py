@@ -13,6 +13,7 @@ from fcm_jax.training import devices, steps
 from fcm_jax.training.steps import Batch, Recipe, TrainState
 
 PREFETCHED_BATCHES = 4
+CACHE_LINE = 64
 
 
 class Feed(Protocol):
@@ -51,7 +52,9 @@ class ResidentFeed:
         self, recipe: Recipe, state: TrainState, split: Split, sharding: NamedSharding, options: Any
     ) -> None:
         everywhere = devices.replicated(sharding)
-        self._data = devices.place((split.images[:], split.labels.astype(np.int32)), everywhere)
+        self._data = devices.place(
+            (_aligned(split.images[:]), split.labels.astype(np.int32)), everywhere
+        )
         step = jax.jit(
             steps.train_steps, static_argnums=(0, 1), donate_argnums=2, out_shardings=everywhere
         )
@@ -97,6 +100,14 @@ class StreamingFeed:
             jax.block_until_ready(history[-1:])
             history.append(metrics)
         return state, history
+
+
+def _aligned(images: np.ndarray) -> np.ndarray:
+    """CPU devices share an array that starts on a cache line, and each copy any other."""
+    memory = np.empty(images.size + CACHE_LINE, np.uint8)
+    aligned = memory[-memory.ctypes.data % CACHE_LINE :][: images.size].reshape(images.shape)
+    aligned[:] = images
+    return aligned
 
 
 def stream(batches: HostBatches, start: int, end: int) -> Iterator[Batch]:

@@ -103,6 +103,7 @@ class Loop:
     def score(self, variables: Variables, split: Split) -> evaluation.Score:
         size = self.recipe.batch_size
         batches = evaluation.in_batches(split.images, size)
+        variables = devices.place(variables, devices.replicated(self.sharding))
         logits = evaluation.infer(self.plan.card, variables, batches, size, self.sharding)
         result = evaluation.score(np.concatenate(list(logits)), split.labels)
         if not math.isfinite(result.loss):
@@ -129,8 +130,8 @@ class Loop:
 
     def _steps_until_due(self) -> int:
         config = self.config
-        periods = (config.checkpoint_every, config.log_gradients_every, self.eval_every)
-        periods += (self.recipe.steps, self.recipe.steps_per_epoch)
+        periods = [config.checkpoint_every, config.log_gradients_every, self.eval_every]
+        periods += [self.recipe.steps, self.recipe.steps_per_epoch]
         return min(period - self.step % period for period in periods if period)
 
     def _is_due(self, period: int | None) -> bool:

@@ -53,7 +53,7 @@ class Plan:
         if optimizer.learning_rate is None and self.source and not config.model.freeze_backbone:
             rate = FINE_TUNING_RATE_SHARE * DEFAULT_RATES[optimizer.name]
             optimizer = dataclasses.replace(optimizer, learning_rate=rate)
-        execution = {"remat": True} if config.model.remat else {}
+        execution: dict[str, Any] = {"remat": True} if config.model.remat else {}
         dtype = compute_dtype(config.precision, jax.local_devices()[0])
         return Recipe(
             self.card.model.clone(dtype=dtype, **execution),
@@ -91,7 +91,8 @@ def make_plan(config: Config, dataset: Dataset | None = None) -> Plan:
     if min(preprocessing.input_size) < model.min_size:
         raise InputError(
             f"{name} needs images of at least {model.min_size}x{model.min_size} pixels, not "
-            f"{'x'.join(map(str, preprocessing.input_size))}. Add --data.image-size {model.min_size}."
+            f"{'x'.join(map(str, preprocessing.input_size))}. "
+            f"Add --data.image-size {model.min_size}."
         )
     card = Card(
         name, model.clone(num_classes=len(dataset.class_names)), preprocessing, dataset.class_names

@@ -9,6 +9,7 @@ import jax
 from fcm_jax.config import Config
 from fcm_jax.console import say
 from fcm_jax.data import Dataset
+from fcm_jax.process import return_freed_memory
 from fcm_jax.training import cluster, devices
 from fcm_jax.training.loop import Loop
 from fcm_jax.training.plan import Plan, make_plan
@@ -66,6 +67,7 @@ def _complete(loop: Loop) -> dict[str, Any]:
     feed = loop.compile()
     compile_seconds = time.perf_counter() - start
     say(f"Compiled in {compile_seconds:.1f} s.")
+    return_freed_memory()
     devices.check_memory(feed.program)
     loop.run(feed)
 

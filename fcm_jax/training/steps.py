@@ -72,12 +72,16 @@ def epoch_order(seed: Array | int, epoch: Array | int, examples: int) -> Array:
     return jax.random.permutation(_key(seed, 1, epoch), examples)
 
 
+def augmented(recipe: Recipe, seed: Array | int, step: Array | int, batch: Batch) -> Array:
+    alternating = (batch.rows + step // recipe.steps_per_epoch) % 2 == 1
+    return recipe.augmentation(_key(seed, 2, step), batch.images, alternating)
+
+
 def loss_gradient(
     recipe: Recipe, state: TrainState, batch: Batch
 ) -> tuple[Any, tuple[Variables, Metrics]]:
     """The gradient, with the new BatchNorm statistics and the batch's metrics."""
-    alternating = (batch.rows + state.step // recipe.steps_per_epoch) % 2 == 1
-    images = recipe.augmentation(_key(state.seed, 2, state.step), batch.images, alternating)
+    images = augmented(recipe, state.seed, state.step, batch)
     targets = jax.nn.one_hot(batch.labels, recipe.model.num_classes)
     targets = optax.smooth_labels(targets, recipe.label_smoothing)
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
@@ -30,21 +31,38 @@ def plain_convolutions() -> Any:
 
 def conv2d(images: Array, kernel: Array, window: Window) -> Array:
     """`lax.conv_general_dilated` for NHWC images and an HWIO kernel of the same dtype."""
-    if _plain.value or jax.typeof(images).sharding.mesh.explicit_axes or not images.size:
-        return reference.output(images, kernel, window=window)[0]
-    return _output.bind(_vary_like(images, kernel), _vary_like(kernel, images), window=window)[0]
+    return _apply(_output, reference.output, (images, kernel), window)
 
 
-def _vary_like(x: Array, other: Array) -> Array:
-    """Under `shard_map`, make `x` vary over the mesh axes that `other` varies over."""
-    axes = jax.typeof(other).manual_axis_type.varying - jax.typeof(x).manual_axis_type.varying
-    return lax.pcast(x, tuple(axes), to="varying") if axes else x
+def conv2d_relu(images: Array, kernel: Array, bias: Array, window: Window) -> Array:
+    """`relu(conv2d(...) + bias)`. Done apart, XLA would keep both sides of the ReLU for the
+    backward pass, which is a quarter of a step's memory."""
+    return _apply(_rectified, reference.rectified, (images, kernel, bias), window)
 
 
-def _cpu_output(images: Array, kernel: Array, *, window: Window, lanes: int) -> list[Array]:
-    if winograd.pays_off(images, kernel, window):
-        return winograd.output(images, kernel, window=window, lanes=lanes)
-    return reference.output(images, kernel, window=window)
+def _apply(
+    primitive: Primitive, meaning: Operation, operands: Sequence[Array], window: Window
+) -> Array:
+    types = [jax.typeof(x) for x in operands]
+    if _plain.value or types[0].sharding.mesh.explicit_axes or 0 in types[0].shape:
+        return meaning(*operands, window=window)[0]
+    # Under `shard_map`, the operands must vary over the same mesh axes.
+    varying = [type_.manual_axis_type.varying for type_ in types]
+    lacking = [tuple(frozenset().union(*varying) - axes) for axes in varying]
+    operands = [
+        lax.pcast(x, axes, to="varying") if axes else x
+        for x, axes in zip(operands, lacking, strict=True)
+    ]
+    return primitive.bind(*operands, window=window)[0]
+
+
+def _cpu_output(
+    images: Array, kernel: Array, *bias: Array, window: Window, lanes: int
+) -> list[Array]:
+    # On a lone device XLA's own forward pass, which threads well, wins at few channels.
+    if winograd.pays_off(images, kernel, window) and (lanes > 1 or max(kernel.shape[2:]) >= 32):
+        return winograd.output(images, kernel, *bias, window=window, lanes=lanes)
+    return (reference.rectified if bias else reference.output)(images, kernel, *bias, window=window)
 
 
 def _cpu_gradients(
@@ -113,6 +131,13 @@ def _output_jvp(operands: Any, tangents: Any, *, window: Window) -> tuple[Any, A
     )
 
 
+def _rectified_jvp(operands: Any, tangents: Any, *, window: Window) -> tuple[Any, Any]:
+    [output] = _rectified.bind(*operands, window=window)
+    *tangents, d_bias = map(ad.instantiate_zeros, tangents)
+    [d_output] = _tangent.bind(*operands[:2], *tangents, window=window)
+    return [output], [jnp.where(output > 0, d_output + d_bias, 0)]
+
+
 def _tangent_transpose(
     cotangents: Any, images: Array, kernel: Array, *tangents: Any, window: Window
 ) -> Sequence[Array | None]:
@@ -123,7 +148,9 @@ def _tangent_transpose(
 
 
 _output = _define("conv2d", reference.output, _cpu_output)
+_rectified = _define("conv2d_relu", reference.rectified, _cpu_output)
 _tangent = _define("conv2d_tangent", reference.tangent)
 _gradients = _define("conv2d_gradients", reference.gradients, _cpu_gradients)
 ad.primitive_jvps[_output] = _output_jvp
+ad.primitive_jvps[_rectified] = _rectified_jvp
 ad.primitive_transposes[_tangent] = _tangent_transpose

@@ -32,6 +32,10 @@ def output(images: Array, kernel: Array, *, window: Window) -> list[Array]:
     ]
 
 
+def rectified(images: Array, kernel: Array, bias: Array, *, window: Window) -> list[Array]:
+    return [jax.nn.relu(output(images, kernel, window=window)[0] + bias)]
+
+
 def tangent(
     images: Array, kernel: Array, d_images: Array, d_kernel: Array, *, window: Window
 ) -> list[Array]:

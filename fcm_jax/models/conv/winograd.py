@@ -16,6 +16,8 @@ from fcm_jax.models.conv.reference import Padding, Window
 
 TILE, PATCH = 4, 6
 TILES_PER_CHUNK = 128
+# A lone device splits each operation over its threads, which only pays for larger ones.
+TILES_PER_THREADED_CHUNK = 1024
 
 Matrix = Sequence[Sequence[float]]
 
@@ -61,7 +63,10 @@ def pays_off(images: Array, kernel: Array, window: Window) -> bool:
     )
 
 
-def output(images: Array, kernel: Array, *, window: Window, lanes: int) -> list[Array]:
+def output(
+    images: Array, kernel: Array, bias: Array | None = None, *, window: Window, lanes: int
+) -> list[Array]:
+    """With a `bias`, also adds it and applies a ReLU while the chunk is in cache."""
     size = [
         n + sum(margins) - 2 for n, margins in zip(images.shape[1:3], window.padding, strict=True)
     ]
@@ -69,9 +74,10 @@ def output(images: Array, kernel: Array, *, window: Window, lanes: int) -> list[
 
     def step(chunk: Array) -> tuple[Array, None]:
         patches = _transform(chunk, B_T, window.padding, size)
-        return _assemble(patches @ weights, size), None
+        result = _assemble(patches @ weights, size)
+        return result if bias is None else jnp.maximum(result + bias, 0), None
 
-    return [scan_chunks(step, images, lanes=lanes, size=_chunk_size(images, kernel))[0]]
+    return [scan_chunks(step, images, lanes=lanes, size=_chunk_size(images, kernel, lanes))[0]]
 
 
 def gradients(
@@ -93,7 +99,7 @@ def gradients(
         return _assemble(patches @ weights, size), d_weights
 
     d_images, d_weights = scan_chunks(
-        step, images, d_output, lanes=lanes, size=_chunk_size(images, kernel)
+        step, images, d_output, lanes=lanes, size=_chunk_size(images, kernel, lanes)
     )
     d_kernel = jnp.array(G_G, kernel.dtype).T[::-1] @ d_weights.reshape(PATCH * PATCH, -1)
     return [d_images, d_kernel.reshape(kernel.shape)]
@@ -103,9 +109,11 @@ def _tiles(length: int) -> int:
     return -(-length // TILE)
 
 
-def _chunk_size(images: Array, kernel: Array) -> int:
+def _chunk_size(images: Array, kernel: Array, lanes: int) -> int:
     """Few enough images to stay in cache, yet enough tiles to be worth reading the weights for."""
-    wanted_tiles = max(TILES_PER_CHUNK, 2 * max(kernel.shape[2:]))
+    wanted_tiles = max(
+        TILES_PER_CHUNK if lanes > 1 else TILES_PER_THREADED_CHUNK, 2 * max(kernel.shape[2:])
+    )
     tiles = _tiles(images.shape[1]) * _tiles(images.shape[2])
     return 2 ** max(0, round(math.log2(wanted_tiles / tiles)))
 
