@@ -22,8 +22,14 @@ class LazyImages:
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
-        return self.read(np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else rows)
+    def __getitem__(self, rows: int | slice | np.ndarray) -> np.ndarray:
+        chosen = (
+            np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else np.asarray(rows)
+        )
+        return self.read(chosen.ravel()).reshape(*chosen.shape, *self.shape[1:])
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self[:], dtype)
 
 
 Images = np.ndarray | LazyImages
@@ -64,9 +70,9 @@ class Split:
         return (self.images[start : start + size] for start in range(0, len(self), size))
 
     def checksum(self) -> str:
-        crc = zlib.crc32(self.labels.astype("<i4"))
+        crc = zlib.crc32(self.labels.astype("<i4").tobytes())
         for block in self.blocks():
-            crc = zlib.crc32(np.ascontiguousarray(block), crc)
+            crc = zlib.crc32(block.tobytes(), crc)
         return f"{'x'.join(map(str, self.images.shape))}, CRC {crc:08x}"
 
 

@@ -3,7 +3,6 @@
 import functools
 import io
 import struct
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -12,20 +11,31 @@ from PIL import Image, ImageCms, ImageOps
 from fcm_jax.errors import InputError
 
 MAX_PIXELS = 120_000_000
-FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM")
 
 Shape = tuple[int, int, int]
+Source = str | Path | bytes
+"""A file's path, or its content."""
 
 
-def read_image(path: Path, shape: Shape) -> np.ndarray:
+def read_image(source: Source, shape: Shape) -> np.ndarray:
     """The picture as a viewer shows it, fitted to (height, width, channels)."""
-    return fit(open_image(path), shape)
+    return fit(open_image(source), shape)
 
 
-def open_image(path: Path) -> Image.Image:
-    """The picture upright, in 8-bit sRGB, on white where it is transparent."""
+def try_read_image(source: Source, shape: Shape) -> np.ndarray | InputError:
+    """For working through many files, all of whose problems are to be reported."""
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=FORMATS) as image:
+        return read_image(source, shape)
+    except InputError as error:
+        return InputError(str(error))  # Without the traceback, which holds the image.
+
+
+def open_image(source: Source) -> Image.Image:
+    """The picture upright, in 8-bit sRGB, on white where it is transparent."""
+    file, path = (io.BytesIO(source), "a record") if isinstance(source, bytes) else (source, source)
+    try:
+        with Image.open(file, formats=FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             image.load()
@@ -34,7 +44,7 @@ def open_image(path: Path) -> Image.Image:
     except Image.DecompressionBombError as error:
         raise InputError(f"{path}: larger than the limit of {MAX_PIXELS:,} pixels") from error
     except Image.UnidentifiedImageError as error:
-        raise InputError(f"{path}: not a JPEG, PNG, WebP, BMP, GIF or TIFF image") from error
+        raise InputError(f"{path}: not a JPEG, PNG, WebP, BMP, GIF, TIFF or AVIF image") from error
     except (OSError, ValueError, SyntaxError, EOFError, TypeError, struct.error) as error:
         raise InputError(f"{path}: {error}") from error
 

@@ -32,8 +32,8 @@ class Preprocessing:
     def input_shape(self) -> tuple[int, int, int]:
         return (*self.input_size, len(self.mean))
 
-    def __call__(self, images: Array) -> Array:
-        return self.standardize(self.resize(self.center_crop(images)))
+    def __call__(self, images: Array | np.ndarray) -> Array:
+        return self.standardize(self.resize(self.center_crop(jnp.asarray(images))))
 
     def center_crop(self, images: Array) -> Array:
         height, width = (round(side * self.crop_fraction) for side in images.shape[1:3])

@@ -1,0 +1,164 @@
+"""Decode a collection of image files once, into a cache of raw pixels that is read row by row."""
+
+import hashlib
+import math
+import shutil
+import statistics
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+import PIL
+
+from fcm_jax.config import DataConfig
+from fcm_jax.console import track, warn
+from fcm_jax.data.dataset import Dataset, LazyImages, Split
+from fcm_jax.data.images import Shape, Source, open_image, try_read_image
+from fcm_jax.errors import FcmError, InputError
+from fcm_jax.files import cache_dir, read_json, replacing, write_json
+from fcm_jax.parallel import thread_map
+
+SMALL_SIDE = 64
+PHOTO_CROP_FRACTION = 0.875
+SIZE_SAMPLE = 64
+
+Size = Shape | int | None
+"""The exact shape to store, or `DataConfig.image_size`."""
+
+
+@dataclass(frozen=True)
+class Collection:
+    """Encoded images.
+
+    Attributes:
+        name: Identifies the collection. A new `stamp` under the same name replaces its cache.
+        stamp: Changes whenever the images do.
+        counts: The size of "train", and of "validation" and "test" where they exist.
+        examples: Yields each image and its label, in the order of `counts`.
+        sample: Yields up to `SIZE_SAMPLE` training images, from which the size is chosen.
+    """
+
+    name: str
+    stamp: str
+    class_names: tuple[str, ...]
+    counts: dict[str, int]
+    examples: Callable[[], Iterable[tuple[Source, int]]]
+    sample: Callable[[], Iterable[Source]] = list
+    channels: int = 3
+
+
+def load_collection(collection: Collection, config: DataConfig) -> Dataset:
+    splits, crop_fraction = decode_splits(collection, config.image_size, config.skip_unreadable)
+    train = splits["train"]
+    # A lone validation split is the test set: it is reported, so it must not pick the model.
+    test = splits.pop("test") if "test" in splits else splits.pop("validation", None)
+    if test is None:
+        count = max(1, round(config.test_fraction * len(train)))
+        train, test = train.hold_out(count, config.split_seed)
+    return Dataset(train, test, collection.class_names, splits.get("validation"), crop_fraction)
+
+
+def decode_splits(
+    collection: Collection, size: Size, skip_unreadable: bool
+) -> tuple[dict[str, Split], float]:
+    """The splits of `collection.counts`, and the crop fraction that they are stored for."""
+    pixels, index = _cached(collection, size)
+    if problems := list(index["unreadable"].values()):
+        listing = f"{len(problems)} of the images cannot be read:\n  " + "\n  ".join(problems)
+        if not skip_unreadable:
+            raise InputError(f"{listing}\nFix or remove them, or add --data.skip-unreadable.")
+        warn(f"{listing}\nThey are left out.")
+    everything = Split(pixels, np.array(index["labels"], np.int64))
+    unreadable = [int(row) for row in index["unreadable"]]
+    splits, start = {}, 0
+    for name, count in collection.counts.items():
+        splits[name] = everything.take(np.setdiff1d(np.arange(start, start + count), unreadable))
+        start += count
+    return splits, index["crop_fraction"]
+
+
+def _cached(collection: Collection, size: Size) -> tuple[LazyImages, dict[str, Any]]:
+    folder = cache_dir("decoded") / _digest(collection.name, size)
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / _digest(collection.stamp, PIL.__version__)
+    with filelock.FileLock(folder.with_suffix(".lock")):
+        if not (path.exists() and path.with_suffix(".json").exists()):
+            for outdated in folder.iterdir():
+                outdated.unlink()
+            write_json(path.with_suffix(".json"), _decode(collection, size, path))
+        index = read_json(path.with_suffix(".json"))
+        return _open_rows(path, (len(index["labels"]), *index["shape"])), index
+
+
+def _decode(collection: Collection, size: Size, path: Path) -> dict[str, Any]:
+    shape, crop_fraction = (
+        (size, 1.0) if isinstance(size, tuple) else _stored_shape(collection, size)
+    )
+    total = sum(collection.counts.values())
+    if (needed := total * math.prod(shape)) > shutil.disk_usage(path.parent).free:
+        raise FcmError(
+            f"the decoded images need {needed / 1e9:.1f} GB in {path.parent}, which has less free. "
+            "Lower --data.image-size, or set FCM_JAX_CACHE to a folder on a larger disk."
+        )
+    labels, unreadable = [], {}
+    decoded = thread_map(
+        lambda pair: (try_read_image(pair[0], shape), pair[1]), collection.examples()
+    )
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        for row, (image, label) in enumerate(track(decoded, "Decoding images", total)):
+            labels.append(label)
+            if isinstance(image, InputError):
+                unreadable[str(row)], image = str(image), np.zeros(shape, np.uint8)
+            file.write(image.tobytes())
+    return {
+        "shape": shape,
+        "crop_fraction": crop_fraction,
+        "labels": labels,
+        "unreadable": unreadable,
+    }
+
+
+def _stored_shape(collection: Collection, size: int | None) -> tuple[Shape, float]:
+    """Small images are never enlarged here, as the device does that. Photos keep a margin to crop
+    from. Images that share their proportions keep them; a mixture becomes square."""
+    found = [found for found in thread_map(_size_or_none, collection.sample()) if found]
+    native = int(statistics.median_low(map(min, found))) if found else SMALL_SIDE
+    side, crop_fraction = min(size or SMALL_SIDE, native), 1.0
+    if size and side > SMALL_SIDE:
+        side, crop_fraction = round(size / PHOTO_CROP_FRACTION), PHOTO_CROP_FRACTION
+    width, height = found[0] if len(set(found)) == 1 else (1, 1)
+    scale = side / min(width, height)
+    return (round(height * scale), round(width * scale), collection.channels), crop_fraction
+
+
+def _size_or_none(source: Source) -> tuple[int, int] | None:
+    try:
+        return open_image(source).size
+    except InputError:
+        return None
+
+
+def _open_rows(path: Path, shape: tuple[int, ...]) -> LazyImages:
+    """Not a memory map, whose pages would count against the process as it reads them."""
+    file, lock = path.open("rb", buffering=0), threading.Lock()
+
+    def read(rows: np.ndarray) -> np.ndarray:
+        images = np.empty((len(rows), *shape[1:]), np.uint8)
+        with lock:
+            for image, row in zip(images, rows.tolist(), strict=True):
+                file.seek(row * image.nbytes)
+                if file.readinto(image.data) != image.nbytes:
+                    raise FcmError(f"the cache {path} is cut short. Delete it to decode again.")
+        return images
+
+    weakref.finalize(read, file.close)
+    return LazyImages(read, shape)
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:20]

@@ -1,0 +1,66 @@
+"""Lists of rows as CSV, Markdown or a terminal table. Users' text stays text in each."""
+
+import csv
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TextIO
+
+Row = dict[str, Any]
+Table = list[Row]
+"""One dict per row, which `pandas.DataFrame` takes as it is."""
+
+
+def write_csv(file: TextIO, rows: Iterable[Mapping[str, Any]]) -> None:
+    writer = csv.writer(file, lineterminator="\r\n")
+    for number, row in enumerate(rows):
+        if number == 0:
+            writer.writerow(row)
+        writer.writerow(map(_spreadsheet_cell, row.values()))
+
+
+def save_csv(path: Path, rows: Table) -> None:
+    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        write_csv(file, rows)
+
+
+def markdown(rows: Sequence[Mapping[str, Any]]) -> str:
+    def line(cells: Iterable[Any]) -> str:
+        escaped = (
+            re.sub(r"([\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", cell_text(c))
+            for c in cells
+        )
+        return f"| {' | '.join(escaped)} |\n"
+
+    return (
+        line(rows[0]) + "|---" * len(rows[0]) + "|\n" + "".join(line(row.values()) for row in rows)
+    )
+
+
+def aligned(rows: Sequence[Mapping[str, Any]]) -> str:
+    """Columns padded with spaces. Nothing is wrapped or cut, so that paths can be copied."""
+    from rich.cells import cell_len
+
+    lines = [list(rows[0]), *([cell_text(value) for value in row.values()] for row in rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    padded = (
+        [c + " " * (w - cell_len(c)) for c, w in zip(line, widths, strict=True)] for line in lines
+    )
+    return "\n".join("  ".join(line).rstrip() for line in padded)
+
+
+def cell_text(value: Any) -> str:
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    if isinstance(value, int):
+        return f"{value:,}"
+    # A control character in a file's name could break a row, or drive the terminal.
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], str(value))
+
+
+def _spreadsheet_cell(value: Any) -> Any:
+    is_formula = isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value)
+    return f"'{value}" if is_formula else value
