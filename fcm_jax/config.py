@@ -1,8 +1,10 @@
 """Every setting of a run, once, with its type, default and help. Imports nothing heavy."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
 from typing import Literal
 
+from fcm_jax.errors import InputError
 from fcm_jax.settings import Settings
 
 BUILT_IN_DATA = ("digits", "mnist", "cifar10", "cifar100")
@@ -166,6 +168,30 @@ class Config(Settings):
         self.require("batch_size", self.batch_size >= 2, "at least 2, for BatchNorm's statistics")
         self.require_within(0, 2**31 - 1, "seed")
         self.require_within(0, 0.999, "label_smoothing")
+
+
+@dataclass(frozen=True)
+class Study:
+    """Named configs, each to be run with every seed.
+
+    `baselines` maps an arm's name to the name of the arm that it is compared with.
+    """
+
+    arms: dict[str, Config]
+    baselines: dict[str, str] = field(default_factory=dict)
+    seeds: tuple[int, ...] = (0, 1, 2, 3, 4)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "seeds", tuple(Config(seed=seed).seed for seed in self.seeds))
+        if not (self.arms and self.seeds) or len(set(self.seeds)) < len(self.seeds):
+            raise InputError("a study needs at least one arm and one seed, and no seed twice")
+        for name, config in self.arms.items():
+            if not re.fullmatch(r"\w[\w .,+=-]*", name):
+                raise InputError(f"an arm's name becomes a folder's, so it cannot be {name!r}")
+            if not isinstance(config, Config):
+                raise InputError(f"arm {name} must be a Config, not a {type(config).__name__}")
+        if unknown := {*self.baselines, *self.baselines.values()} - self.arms.keys():
+            raise InputError(f"baselines name arms that do not exist: {', '.join(sorted(unknown))}")
 
 
 # These change where and how a run is carried out, and its result by rounding at most.

@@ -1,4 +1,4 @@
-"""Failures whose message is all that a user needs. The command line prints no traceback for them."""
+"""Failures whose message is all that a user needs, so the command line prints no traceback."""
 
 
 class FcmError(Exception):

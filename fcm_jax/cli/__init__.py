@@ -15,6 +15,7 @@ from fcm_jax.process import restart_with_huge_pages
 def launch(*leading_arguments: str) -> None:
     """The entry point of a process that is ours to tune."""
     restart_with_huge_pages()
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     sys.exit(main([*leading_arguments, *sys.argv[1:]]))
 
 

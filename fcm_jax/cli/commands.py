@@ -1,11 +1,18 @@
 """The subcommands. They import JAX only after parsing, so that help and typos are quick."""
 
+import dataclasses
+import itertools
+import math
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
+from fcm_jax.cli import options
 from fcm_jax.cli.parsing import parse, take_config
-from fcm_jax.config import Config
-from fcm_jax.config_files import load_config
+from fcm_jax.config import Config, Study
+from fcm_jax.config_files import load_config, load_definition
+from fcm_jax.errors import InputError
 from fcm_jax.process import tune_jax
+from fcm_jax.tables import aligned
 
 CONFIG_HELP = "--config FILE, or a shipped config's name, sets the defaults of the options below."
 
@@ -14,9 +21,7 @@ def train(arguments: Sequence[str]) -> None:
     """Train a network, or resume its run."""
     source, arguments = take_config(arguments)
     default = load_config(source) if source else Config()
-    config = parse(
-        Config, "train", arguments, default=default, description=f"{train.__doc__} {CONFIG_HELP}"
-    )
+    config = parse(Config, train, arguments, CONFIG_HELP, default=default)
     tune_jax(config.batch_size // (config.cluster.processes or 1))
     from fcm_jax import training
 
@@ -29,6 +34,127 @@ def train(arguments: Sequence[str]) -> None:
         )
 
 
+def evaluate(arguments: Sequence[str]) -> None:
+    """Score a model on its test split, class by class, and draw its mistakes."""
+    given = parse(options.Evaluate, evaluate, arguments)
+    tune_jax()
+    from fcm_jax.analysis.evaluate import evaluate as run_evaluation
+    from fcm_jax.analysis.runs import data_of
+    from fcm_jax.classifier import load
+    from fcm_jax.data.folder import load_labelled
+
+    classifier = load(given.run)
+    if given.images:
+        shape = classifier.preprocessing.image_shape
+        split = load_labelled(given.images, classifier.class_names, shape, given.skip_unreadable)
+    else:
+        split = data_of(given.run, classifier.card, given.data_dir).test
+    evaluation = run_evaluation(classifier, split)
+    print(aligned(evaluation.per_class()), end="\n\n")
+    summary = evaluation.summary()
+    top5 = f", top-5 {summary['top5']:.2%}" if "top5" in summary else ""
+    print(f"Top-1 {summary['top1']:.2%}{top5}, loss {summary['loss']:.4f} on {len(split):,} images")
+    out = given.out or _unused((given.run if given.run.is_dir() else Path()) / "evaluation")
+    evaluation.save(out)
+    print(f"Tables and pictures are in {out}")
+
+
+def predict(arguments: Sequence[str]) -> None:
+    """Classify image files."""
+    given = parse(options.Predict, predict, arguments)
+    _require(given.images, "name at least one image or folder")
+    _require(given.top_k >= 1, "--top-k must be at least 1")
+    tune_jax()
+    from fcm_jax.classifier import load
+    from fcm_jax.cli.predictions import print_predictions
+
+    print_predictions(load(given.run), given.images, given.format, given.top_k)
+
+
+def export(arguments: Sequence[str]) -> None:
+    """Write a model as safetensors, ONNX or StableHLO."""
+    given = parse(options.Export, export, arguments)
+    from fcm_jax.classifier import load
+    from fcm_jax.export import export as write
+
+    classifier = load(given.run)
+    write(classifier, given.format, given.out)
+    print(f"Wrote {given.out}")
+    if given.format != "safetensors":
+        shape = ", ".join(map(str, classifier.preprocessing.image_shape))
+        print(
+            f"It maps uint8 images (batch, {shape}) to {len(classifier.class_names)} probabilities."
+        )
+
+
+def gradflow(arguments: Sequence[str]) -> None:
+    """Measure and draw how gradient flows through runs, or through a config's networks."""
+    source, arguments = take_config(arguments)
+    default = options.Gradflow(settings=load_config(source) if source else Config())
+    given = parse(options.Gradflow, gradflow, arguments, CONFIG_HELP, default=default)
+    _require(
+        min(given.examples, given.test_examples) >= 2,
+        "--examples and --test-examples must be at least 2",
+    )
+    tune_jax(cores=1)
+    from fcm_jax.analysis.gradflow import gradflow as write
+
+    configured = source or given.settings.override({"data.dir": None}) != Config()
+    page = write(
+        given.runs,
+        given.out,
+        given.settings if configured or not given.runs else None,
+        batch_size=given.examples,
+        test_examples=given.test_examples,
+        data_dir=given.settings.data.dir,
+    )
+    print(f"Wrote {page}")
+
+
+def study(arguments: Sequence[str]) -> None:
+    """Train several arms with several seeds, and compare them."""
+    given = parse(options.RunStudy, study, arguments)
+    definition = load_definition(given.config, Study)
+    if given.seeds is not None:
+        definition = dataclasses.replace(definition, seeds=given.seeds)
+    tune_jax(math.gcd(*(arm.batch_size for arm in definition.arms.values())))
+    from fcm_jax.analysis.report import collect, readable, results_table
+    from fcm_jax.analysis.study import run_study
+
+    changes = {"steps": given.steps, "data.dir": given.data_dir}
+    overrides = {name: value for name, value in changes.items() if value is not None}
+    run_study(definition, given.workdir, overrides, given.shard, given.shards)
+    print(f"\n{aligned(readable(results_table(collect([given.workdir]))))}")
+
+
+def report(arguments: Sequence[str]) -> None:
+    """Turn runs and studies into tables and curves, beside the paper's figures."""
+    given = parse(options.Report, report, arguments)
+    _require(given.runs, "name at least one run or study folder")
+    from fcm_jax.analysis.report import report as write
+
+    print(f"Wrote {write(given.runs, given.out)}")
+
+
+def models(arguments: Sequence[str]) -> None:
+    """List the networks with their parameters and FLOPs."""
+    parse(options.Models, models, arguments)
+    from fcm_jax.analysis.sizes import model_table
+
+    print(aligned(model_table()))
+
+
+def _require(holds: object, message: str) -> None:
+    if not holds:
+        raise InputError(message)
+
+
+def _unused(path: Path) -> Path:
+    numbered = (path.with_name(f"{path.name}-{number}") for number in itertools.count(2))
+    return next(path for path in itertools.chain([path], numbered) if not path.exists())
+
+
 COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
-    "train": train,
+    command.__name__: command
+    for command in (train, evaluate, predict, export, gradflow, study, report, models)
 }

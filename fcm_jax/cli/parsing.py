@@ -9,8 +9,12 @@ import tyro
 T = TypeVar("T")
 
 
-def parse(kind: Callable[..., T], command: str, arguments: Sequence[str], **options: Any) -> T:
-    return tyro.cli(kind, prog=f"fcm-jax {command}", args=list(arguments), **options)
+def parse(
+    kind: type[T], command: Callable, arguments: Sequence[str], note: str = "", **options: Any
+) -> T:
+    """`command` lends its name and its docstring to the help."""
+    prog, description = f"fcm-jax {command.__name__}", f"{command.__doc__} {note}"
+    return tyro.cli(kind, prog=prog, description=description, args=list(arguments), **options)
 
 
 def take_config(arguments: Sequence[str]) -> tuple[str | None, list[str]]:

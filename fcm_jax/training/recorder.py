@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import json
 import platform
-import shlex
 import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -15,7 +14,7 @@ from typing import Any
 import filelock
 
 from fcm_jax import __version__
-from fcm_jax.config import OPERATIONAL, Config
+from fcm_jax.config import Config
 from fcm_jax.errors import FcmError, InputError
 from fcm_jax.files import FORMAT_VERSION, write_json
 from fcm_jax.training import checkpoints, run_folder
@@ -45,8 +44,12 @@ class Recorder(ExitStack):
             except filelock.Timeout:
                 raise InputError(f"another process is already training in {self.path}") from None
             if self._has_progress():
-                self._refuse_other_run(config, checksums)
+                self._folder.refuse_if_other(config, checksums)
                 return self._folder.summary()
+            if config.data.dir:  # So that `evaluate` finds the data from any directory.
+                config = config.override(
+                    {"data.dir": Path(config.data.dir).expanduser().absolute()}
+                )
             record = {
                 "format_version": FORMAT_VERSION,
                 **dataclasses.asdict(config),
@@ -118,25 +121,6 @@ class Recorder(ExitStack):
             for name in run_folder.OUR_NAMES
             if name != run_folder.CONFIG
         )
-
-    def _refuse_other_run(self, config: Config, checksums: dict[str, str]) -> None:
-        def identity(config: Config, checksums: dict[str, str]) -> dict[str, Any]:
-            settings = {k: v for k, v in config.flatten().items() if not k.startswith(OPERATIONAL)}
-            return settings | {f"{split} data": checksum for split, checksum in checksums.items()}
-
-        stored = identity(self._folder.config(), self._folder.record()["checksums"])
-        wanted = identity(config, checksums)
-        differences = [
-            f"  {name}: {json.dumps(stored.get(name))} there, {json.dumps(wanted.get(name))} now"
-            for name in stored | wanted
-            if stored.get(name) != wanted.get(name)
-        ]
-        if differences:
-            raise InputError(
-                f"{self.path} holds a different run:\n" + "\n".join(differences) + "\n"
-                "Choose another --workdir. To continue from this run's weights there, "
-                f"add --model.weights {shlex.quote(str(self.path))}"
-            )
 
 
 def _environment() -> dict[str, Any]:

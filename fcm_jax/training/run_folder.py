@@ -4,12 +4,13 @@ import dataclasses
 import hashlib
 import json
 import re
+import shlex
 from pathlib import Path
 from typing import Any
 
 from flax.traverse_util import unflatten_dict
 
-from fcm_jax.config import Config
+from fcm_jax.config import OPERATIONAL, Config
 from fcm_jax.errors import InputError
 from fcm_jax.files import check_format, read_json
 from fcm_jax.training import checkpoints, logs
@@ -46,7 +47,7 @@ class RunFolder:
     path: Path
 
     def record(self) -> dict[str, Any]:
-        """The settings, with `format_version`, `card`, `checksums` and `environment` beside them."""
+        """The settings, beside `format_version`, `card`, `checksums` and `environment`."""
         if not (self.path / CONFIG).is_file():
             raise InputError(f"{self.path} is not a run folder: it has no {CONFIG}")
         record = read_json(self.path / CONFIG)
@@ -57,6 +58,28 @@ class RunFolder:
         record = self.record()
         names = {field.name for field in dataclasses.fields(Config)}
         return Config().override({name: record[name] for name in names & record.keys()})
+
+    def refuse_if_other(self, config: Config, checksums: dict[str, str] | None = None) -> None:
+        """Raise with the differences, if `config` or the data would give another result."""
+
+        def identity(config: Config, checksums: dict[str, str]) -> dict[str, Any]:
+            settings = {k: v for k, v in config.flatten().items() if not k.startswith(OPERATIONAL)}
+            return settings | {f"{split} data": checksum for split, checksum in checksums.items()}
+
+        stored_checksums = self.record()["checksums"]
+        stored = identity(self.config(), stored_checksums)
+        wanted = identity(config, checksums or stored_checksums)
+        differences = [
+            f"  {name}: {stored.get(name)} there, {wanted.get(name)} now\n"
+            for name in stored | wanted
+            if stored.get(name) != wanted.get(name)
+        ]
+        if differences:
+            raise InputError(
+                f"{self.path} holds a different run:\n{''.join(differences)}"
+                "Choose another --workdir. To continue from this run's weights there, "
+                f"add --model.weights {shlex.quote(str(self.path))}"
+            )
 
     def summary(self) -> dict[str, Any] | None:
         return read_json(self.path / SUMMARY) if (self.path / SUMMARY).exists() else None

@@ -1,0 +1,193 @@
+"""The gradient-flow report: every measurement, for some runs or for a config's three networks."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fcm_jax.analysis import plots
+from fcm_jax.analysis.comparison import calibrate, matched_networks
+from fcm_jax.analysis.gradients import layer_gradients
+from fcm_jax.analysis.lesions import lesions, tap_shares
+from fcm_jax.analysis.page import Section, write_page
+from fcm_jax.analysis.runs import data_of, short_names
+from fcm_jax.analysis.signals import signal_propagation
+from fcm_jax.config import Config
+from fcm_jax.console import track
+from fcm_jax.data import Dataset, Split
+from fcm_jax.models import ResNet
+from fcm_jax.tables import Table, save_csv
+from fcm_jax.training import RunFolder
+from fcm_jax.training.plan import make_plan
+from fcm_jax.training.pretrained import load_trained
+from fcm_jax.weights import Card, Variables
+
+# File name, heading, explanation, and the measurement that it draws.
+FIGURES: list[tuple[str, str, str, str, Callable[[Any], Any]]] = [
+    (
+        "gradient_by_depth",
+        "Gradient against depth",
+        "Summing many taps scales every gradient at once, so the lower row divides by the gradient "
+        "at the pooled features.",
+        "layers",
+        plots.gradient_by_depth,
+    ),
+    (
+        "direct_and_indirect",
+        "Direct and indirect gradient",
+        "The direct part reaches the loss through no further conv layer: by the layer's own tap, "
+        "and along the shortcuts.",
+        "layers",
+        plots.direct_and_indirect,
+    ),
+    (
+        "gradient_history",
+        "Gradient during training",
+        "Logged with --log-gradients-every.",
+        "history",
+        plots.gradient_history,
+    ),
+    (
+        "signal_propagation",
+        "Signal propagation",
+        "Channel statistics at each unit's output and at the end of its branch.",
+        "signals",
+        plots.signal_propagation,
+    ),
+    (
+        "tap_shares",
+        "Which taps the logits listen to",
+        "The shares add up to 100%. A negative one pulls against the rest.",
+        "tap_shares",
+        plots.tap_shares,
+    ),
+    (
+        "lesions",
+        "Lesions",
+        "Test accuracy with one part removed. Restoring the mean logits separates the information "
+        "that is lost from the bias that removal causes.",
+        "lesions",
+        plots.lesions,
+    ),
+]
+
+
+@dataclass(frozen=True)
+class Subject:
+    card: Card
+    variables: Variables
+    dataset: Dataset
+    trained: bool
+    history: Table = dataclasses.field(default_factory=list)
+
+
+def gradflow(
+    runs: Sequence[str | Path],
+    out: str | Path,
+    config: Config | None = None,
+    *,
+    batch_size: int = 64,
+    test_examples: int = 512,
+    data_dir: str | None = None,
+) -> Path:
+    """Write CSV tables, PNG figures and a page that holds them all, and return the page's path.
+
+    `config` adds its plain, residual and FCM networks at initialisation.
+    """
+    subjects = {} if config is None else _at_initialisation(config)
+    for name, path in short_names(runs).items() if runs else ():
+        card, variables = load_trained(path)
+        history = RunFolder(path).gradients() if path.is_dir() else []
+        dataset = data_of(path, card, data_dir)
+        subjects[f"{name} (run)" if name in subjects else name] = Subject(
+            card, variables, dataset, True, history
+        )
+    out = Path(out).expanduser()
+    out.mkdir(parents=True, exist_ok=True)
+
+    measured: dict[str, dict[str, Table]] = {}
+    for name, subject in track(subjects.items(), "Measuring networks", len(subjects)):
+        for kind, table in _measure(subject, batch_size, test_examples).items():
+            measured.setdefault(kind, {})[name] = table
+
+    sections, shown = [], set()
+    for name, title, text, kind, draw in FIGURES:
+        if kind in measured:
+            rows = None if kind in shown else _long_form(kind, measured[kind])
+            if rows:
+                save_csv(out / f"{kind}.csv", rows)
+            shown.add(kind)
+            sections.append(
+                Section(
+                    name, title, text, draw(measured[kind]), None if kind == "history" else rows
+                )
+            )
+    states = (
+        f"{name} ({'trained' if s.trained else 'at initialisation'})"
+        for name, s in subjects.items()
+    )
+    introduction = (
+        f"Networks: {', '.join(states)}. Gradients are of the mean cross-entropy on one batch of "
+        f"at most {batch_size} training images, with BatchNorm in training mode. Shares and "
+        f"lesions use at most {test_examples} test images."
+    )
+    write_page(out / "index.html", "Gradient flow", introduction, sections)
+    return out / "index.html"
+
+
+def _at_initialisation(config: Config) -> dict[str, Subject]:
+    plan = make_plan(config)
+    models = {plan.card.name: plan.card.model}
+    if isinstance(plan.card.model, ResNet) and plan.source is None:
+        models = dict(matched_networks(plan.card.model))
+    plans = {
+        name: dataclasses.replace(plan, card=dataclasses.replace(plan.card, model=model))
+        for name, model in models.items()
+    }
+    return {
+        name: Subject(p.card, p.initial_variables(), p.dataset, False) for name, p in plans.items()
+    }
+
+
+def _measure(subject: Subject, batch_size: int, test_examples: int) -> dict[str, Table]:
+    model, variables = subject.card.model, subject.variables
+    images, labels = _sample(subject.card, subject.dataset.train, batch_size)
+    tables = {
+        "layers": layer_gradients(model, variables, images, labels),
+        "history": subject.history,
+    }
+    if isinstance(model, ResNet):
+        tables["signals"] = signal_propagation(model, variables, images)
+        test = _sample(subject.card, subject.dataset.test, test_examples)
+        if model.head != "last":
+            ready = variables if subject.trained else calibrate(model, variables, images)
+            tables["tap_shares"] = tap_shares(model, ready, test[0])
+        if subject.trained:
+            tables["lesions"] = lesions(model, variables, *test)
+    return {kind: table for kind, table in tables.items() if table}
+
+
+def _sample(card: Card, split: Split, count: int) -> tuple[Any, Any]:
+    """The same images for every network that shares the split."""
+    rows = np.random.RandomState(0).permutation(len(split))[:count]
+    return card.preprocessing(split.images[rows]), split.labels[rows]
+
+
+def _long_form(kind: str, tables: dict[str, Table]) -> Table:
+    if kind == "history":
+        return [
+            {
+                "network": name,
+                "step": row["step"],
+                "layer": layer,
+                "weight_rms": row["weight_rms"][layer],
+                "weight_grad_rms": size,
+            }
+            for name, log in tables.items()
+            for row in log
+            for layer, size in row["weight_grad_rms"].items()
+        ]
+    return [{"network": name, **row} for name, table in tables.items() for row in table]

@@ -1,0 +1,167 @@
+"""Tables and curves for runs and studies, beside the paper's figures."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from fcm_jax.analysis import plots
+from fcm_jax.analysis.page import Section, write_page
+from fcm_jax.analysis.paper import paper_result
+from fcm_jax.analysis.runs import short_names
+from fcm_jax.analysis.statistics import paired_difference
+from fcm_jax.analysis.study import DIVERGED, MANIFEST, read_manifest, run_path
+from fcm_jax.tables import Row, Table, markdown, save_csv
+from fcm_jax.training import RunFolder
+from fcm_jax.training.run_folder import CONFIG
+
+POINTS_PER_CURVE = 100
+EXPLANATION = (
+    "Accuracies are in percent: the mean over n runs, with the standard deviation between them. A "
+    "diverged run counts at chance. A difference is to the arm's baseline, paired by seed, with "
+    "its 95% interval. The paper's figure is for the same data set and network, "
+    "under its own recipe."
+)
+
+
+@dataclass(frozen=True)
+class Arm:
+    """Runs that differ only in their seed."""
+
+    runs: dict[int, RunFolder] = field(default_factory=dict)
+    baseline: str | None = None
+
+    def scores(self, metric: str) -> dict[int, float]:
+        """In percent, by seed. Unfinished runs have none."""
+        scores = {}
+        for seed, run in self.runs.items():
+            if (summary := run.summary()) and summary[metric] is not None:
+                scores[seed] = 100 * summary[metric]
+            elif _diverged(run):
+                guesses = 5 if metric.endswith("top5") else 1
+                scores[seed] = 100 * min(1, guesses / len(run.record()["card"]["class_names"]))
+        return scores
+
+
+def collect(paths: Sequence[str | Path]) -> dict[str, Arm]:
+    """A study folder gives its arms, and a run folder an arm of one run."""
+    arms = {}
+    for name, path in short_names(paths).items():
+        if not (path / MANIFEST).exists():
+            arms[name] = Arm({RunFolder(path).config().seed: RunFolder(path)})
+            continue
+        manifest, prefix = read_manifest(path), f"{name}/" if len(paths) > 1 else ""
+        for arm in manifest["arms"]:
+            folders = {seed: run_path(path, arm, seed) for seed in manifest["seeds"]}
+            runs = {seed: RunFolder(f) for seed, f in folders.items() if (f / CONFIG).exists()}
+            baseline = manifest["baselines"].get(arm)
+            arms[prefix + arm] = Arm(runs, baseline and prefix + baseline)
+    return arms
+
+
+def results_table(arms: dict[str, Arm]) -> Table:
+    """Columns that no arm has a value for are left out."""
+    rows = [_row(name, arm, arms) for name, arm in arms.items()]
+    used = [name for name in rows[0] if any(row[name] not in (None, "") for row in rows)]
+    return [{name: row[name] for name in used} for row in rows]
+
+
+def readable(table: Table) -> Table:
+    def cell(name: str, value: object) -> object:
+        if not isinstance(value, float):
+            return value
+        return f"{value:+.2f}" if name in ("difference", "low", "high") else f"{value:.2f}"
+
+    return [{name: cell(name, value) for name, value in row.items()} for row in table]
+
+
+def report(paths: Sequence[str | Path], out: str | Path) -> Path:
+    """Write report.md, results.csv, curves.png and index.html, and return the last one's path."""
+    arms = collect(paths)
+    table = results_table(arms)
+    out = Path(out).expanduser()
+    out.mkdir(parents=True, exist_ok=True)
+    save_csv(out / "results.csv", table)
+    curves = "Means over the runs that did not diverge, and over windows of steps."
+    sections = [
+        Section("results", "Results", EXPLANATION, table=readable(table), folded=False),
+        Section("curves", "Curves", curves, curves_figure(arms)),
+    ]
+    write_page(out / "index.html", "Training report", "", sections)
+    parts = (
+        "# Training report\n",
+        markdown(readable(table)),
+        f"{EXPLANATION}\n",
+        "![Curves](curves.png)\n",
+    )
+    text = "\n".join(parts)
+    (out / "report.md").write_text(text, encoding="utf-8", errors="backslashreplace")
+    return out / "index.html"
+
+
+def curves_figure(arms: dict[str, Arm]) -> Figure:
+    logs = {
+        name: [run.metrics() for run in arm.runs.values() if not _diverged(run)]
+        for name, arm in arms.items()
+    }
+    logged = {key for runs in logs.values() for rows in runs for row in rows for key in row}
+    metrics = {"loss": "Training loss", "accuracy": "Training accuracy"}
+    metrics |= {
+        f"{s}_top1": f"{s.capitalize()} accuracy"
+        for s in ("validation", "test")
+        if f"{s}_top1" in logged
+    }
+    figure, panels = plots.new_panels(len(metrics), 2)
+    for axes, (metric, label) in zip(panels, metrics.items(), strict=True):
+        for index, runs in enumerate(logs.values()):
+            axes.plot(*_mean_curve(runs, metric), **plots.line_style(index))
+        axes.set(xlabel="Step", ylabel=label, yscale="log" if metric == "loss" else "linear")
+    plots.add_legend(figure, panels[0], list(arms))
+    return figure
+
+
+def _mean_curve(runs: list[Table], metric: str) -> np.ndarray:
+    points = np.array(
+        [(row["step"], row[metric]) for rows in runs for row in rows if metric in row]
+    )
+    if not points.size:
+        return np.empty((2, 0))
+    windows = (points[:, 0] - 1) // math.ceil(points[:, 0].max() / POINTS_PER_CURVE)
+    return np.array([points[windows == window].mean(0) for window in np.unique(windows)]).T
+
+
+def _diverged(run: RunFolder) -> bool:
+    return (run.path / DIVERGED).exists()
+
+
+def _row(name: str, arm: Arm, arms: dict[str, Arm]) -> Row:
+    def mean(metric: str) -> float | None:
+        return float(np.mean(values)) if (values := list(arm.scores(metric).values())) else None
+
+    scores = arm.scores("test_top1")
+    config = next((run.config() for run in arm.runs.values()), None)
+    difference = (
+        paired_difference(scores, arms[arm.baseline].scores("test_top1")) if arm.baseline else None
+    )
+    ends = [None if math.isnan(end) else end for end in difference] if difference else [None] * 3
+    validated = any(
+        (run.summary() or {}).get("validation_top1") is not None for run in arm.runs.values()
+    )
+    return {
+        "name": name,
+        "data": config and config.data.name,
+        "steps": config and config.steps,
+        "n": len(scores),
+        "diverged": sum(map(_diverged, arm.runs.values())),
+        "unfinished": len(arm.runs) - len(scores) or None,
+        "validation": mean("validation_top1") if validated else None,
+        "top1": mean("test_top1"),
+        "sd": float(np.std(list(scores.values()), ddof=1)) if len(scores) > 1 else None,
+        "top5": mean("test_top5"),
+        "baseline": arm.baseline,
+        **dict(zip(("difference", "low", "high"), ends, strict=True)),
+        "paper": config and paper_result(config),
+    }

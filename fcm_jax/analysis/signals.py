@@ -1,0 +1,44 @@
+"""Signal propagation plots (Brock et al. 2021)."""
+
+import functools
+from collections import OrderedDict
+from typing import Any
+
+import jax
+from jax import Array
+
+from fcm_jax.analysis.comparison import without_remat
+from fcm_jax.models import Network
+from fcm_jax.models.probing import intercept, layer_name
+from fcm_jax.models.units import Unit
+from fcm_jax.tables import Table
+from fcm_jax.weights import Variables
+
+
+def signal_propagation(
+    model: Network, variables: Variables, images: Array, *, train: bool = True
+) -> Table:
+    """For each residual unit's output and the end of its branch: the squared channel mean and the
+    channel variance, each averaged over the channels."""
+    measured = jax.device_get(_measure(without_remat(model), variables, images, train))
+    return [
+        {"depth": depth, "unit": name, **{column: float(value) for column, value in row.items()}}
+        for depth, (name, row) in enumerate(measured.items(), 1)
+    ]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 3))
+def _measure(model: Network, variables: Variables, images: Array, train: bool) -> Any:
+    rows = OrderedDict()
+
+    def at_unit(unit: Unit, call: Any, x: Array) -> Any:
+        output, activations = call(x)
+        row = rows[layer_name(unit)] = OrderedDict[str, Array]()
+        for place, value in (("output", output), ("branch", activations[-1])):
+            row[f"{place}_squared_mean"] = (value.mean((0, 1, 2)) ** 2).mean()
+            row[f"{place}_variance"] = value.var((0, 1, 2)).mean()
+        return output, activations
+
+    with intercept(Unit, at_unit):
+        model.apply(variables, images, train=train, mutable="batch_stats")
+    return rows

@@ -1,0 +1,96 @@
+"""The arguments of the subcommands. `train` takes a `Config` as it is."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+import tyro
+from tyro.conf import Positional
+
+from fcm_jax.config import Config
+
+DEFAULT_CONFIG = Config()
+
+Model = Annotated[
+    Positional[Path],
+    tyro.conf.arg(
+        metavar="RUN", help="A run folder, a safetensors file, a shipped model or a timm name."
+    ),
+]
+DataDir = Annotated[
+    str | None,
+    tyro.conf.arg(name="data.dir", help="Where the data is, if not where the run found it."),
+]
+
+
+@dataclass(frozen=True)
+class Evaluate:
+    run: Model
+    data_dir: DataDir = None
+    images: Path | None = None
+    """A folder of class folders to use in place of the run's test split."""
+    skip_unreadable: Annotated[bool, tyro.conf.arg(name="data.skip-unreadable")] = False
+    """With --images, leave out those that cannot be read."""
+    out: Path | None = None
+    """The folder for tables and pictures. Defaults to a new one, RUN/evaluation."""
+
+
+@dataclass(frozen=True)
+class Predict:
+    run: Model
+    images: Positional[tuple[Path, ...]]
+    """Image files, and folders to search at any depth."""
+    format: Literal["table", "csv", "jsonl"] = "table"
+    top_k: int = 3
+    """How many classes to give for each image."""
+
+
+@dataclass(frozen=True)
+class Export:
+    run: Model
+    out: Path
+    """The file to write."""
+    format: Literal["safetensors", "onnx", "stablehlo"] = "safetensors"
+
+
+@dataclass(frozen=True)
+class Gradflow:
+    runs: Positional[tuple[Path, ...]] = ()
+    """Run folders or shipped models. Without any, the config's networks at initialisation."""
+    out: Path = Path("gradflow")
+    """The folder to write."""
+    examples: int = 64
+    """Training images in the batch whose gradient is measured."""
+    test_examples: int = 512
+    """Test images for tap shares and lesions."""
+    settings: Annotated[Config, tyro.conf.arg(name="")] = DEFAULT_CONFIG
+
+
+@dataclass(frozen=True)
+class RunStudy:
+    config: str
+    """A file that sets `config = Study(...)`, or a shipped one's name."""
+    workdir: Path
+    """The folder for all the runs."""
+    seeds: tuple[int, ...] | None = None
+    """In place of the file's seeds."""
+    steps: int | None = None
+    """In place of every arm's steps."""
+    data_dir: DataDir = None
+    shard: int = 0
+    """Which share of the runs to do, from 0: a job array's index."""
+    shards: int = 1
+    """How many shares there are."""
+
+
+@dataclass(frozen=True)
+class Report:
+    runs: Positional[tuple[Path, ...]]
+    """Run folders and study folders."""
+    out: Path = Path("report")
+    """The folder to write."""
+
+
+@dataclass(frozen=True)
+class Models:
+    pass
