@@ -1,0 +1,1 @@
+"""Side-by-side timings. See docs/performance.md."""

@@ -1,0 +1,98 @@
+"""One contender in a process of its own, so that each has its own tuning and peak memory."""
+
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from benchmarks.job import Job, Run
+from fcm_jax import process
+
+CONTENDERS = ("fcm-jax", "fcm-jax-import", "flax", "torch", "torch-channels-last", "torch-compile")
+GPU_ONLY = ("fcm-jax-graphs",)
+
+# PyTorch is faster when glibc keeps the memory that it frees.
+TORCH_ALLOCATOR = (
+    f"{process.HUGE_PAGES}:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={2**36}"
+)
+
+
+class Worker:
+    def __init__(self, name: str, job: Job) -> None:
+        self.name = name
+        environment = {
+            "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+            "JAX_PLATFORMS": "cuda" if job.gpu else "cpu",
+        }
+        if name.startswith("torch"):
+            environment["GLIBC_TUNABLES"] = TORCH_ALLOCATOR
+        elif name in ("fcm-jax", *GPU_ONLY):
+            environment["GLIBC_TUNABLES"] = process.HUGE_PAGES
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs, name, job))
+        with mock.patch.dict(os.environ, environment):
+            self._process.start()
+
+    def receive(self, timeout: float | None = None) -> Any:
+        if not self._pipe.poll(timeout):
+            raise TimeoutError
+        return self._pipe.recv()
+
+    def time(self, count: int) -> tuple[float, float]:
+        """Seconds per step, and the peak bytes so far."""
+        self._pipe.send(count)
+        return self.receive()
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.join()
+
+
+def _serve(pipe: Connection, name: str, job: Job) -> None:
+    with tempfile.TemporaryDirectory() as cold_cache:
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = os.environ["TORCHINDUCTOR_CACHE_DIR"] = cold_cache
+        start = time.perf_counter()
+        run = _build(name, job)
+        results = [run(1)]
+        first_step_seconds = time.perf_counter() - start
+        results.append(run(1))
+        pipe.send((first_step_seconds, results))
+        while count := pipe.recv():
+            run(1)  # Caches and memory have gone cold during the others' turns.
+            start = time.perf_counter()
+            run(count)
+            pipe.send(((time.perf_counter() - start) / count, _peak_bytes(job.gpu)))
+
+
+def _build(name: str, job: Job) -> Run:
+    if name.startswith("torch"):
+        from benchmarks import pytorch
+
+        return pytorch.build(job, channels_last=name != "torch", compiled=name == "torch-compile")
+    if name in ("fcm-jax", *GPU_ONLY):
+        process.tune_jax(job.case.batch if job.train else 128)
+    from benchmarks import ours, stock_flax
+
+    if name in GPU_ONLY:
+        return ours.command_line(job, ours.GRAPH_OPTIONS)
+    return {
+        "fcm-jax": ours.command_line,
+        "fcm-jax-import": ours.imported,
+        "flax": stock_flax.build,
+    }[name](job)
+
+
+def _peak_bytes(gpu: bool) -> float:
+    if not gpu:
+        # Unlike getrusage, this does not inherit the parent's peak.
+        status = Path("/proc/self/status").read_text()
+        return 1024 * float(status.partition("VmHWM:")[2].split()[0])
+    if "torch" in sys.modules:
+        return sys.modules["torch"].cuda.max_memory_reserved()
+    return sys.modules["jax"].devices()[0].memory_stats()["peak_bytes_in_use"]
