@@ -48,7 +48,7 @@ def make_optimizer(
             )
     if freeze_backbone:
         # A zero gradient alone would still let weight decay through.
-        return optax.selective_transform(rule, freeze_mask=_is_backbone)
+        return optax.partition({"head": rule, "backbone": optax.set_to_zero()}, _parts)
     return rule
 
 
@@ -56,8 +56,8 @@ def _is_kernel(params: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf.ndim > 1, params)
 
 
-def _is_backbone(params: Any) -> Any:
-    return {name: name != "readout" for name in params}
+def _parts(params: Any) -> Any:
+    return {name: "head" if name == "readout" else "backbone" for name in params}
 
 
 def _conv_kernels_as_matrices(params: Any) -> Any:

@@ -1,0 +1,102 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+from PIL import Image
+
+from fcm_jax import Config
+from fcm_jax.models import create_model
+from fcm_jax.training import checkpoints
+
+ROOT = Path(__file__).parents[1]
+TINY = {
+    "model.units": (1, 1),
+    "model.widths": (8, 16),
+    "batch_size": 32,
+    "steps": 120,
+    "checkpoint_every": 20,
+}
+
+
+def tiny_config(workdir, **changes):
+    return Config().override({**TINY, "workdir": workdir, **changes})
+
+
+def flags(settings):
+    words = []
+    for name, value in settings.items():
+        words += [
+            f"--{name.replace('_', '-')}",
+            *map(str, value if isinstance(value, tuple) else [value]),
+        ]
+    return words
+
+
+def start_training(workdir, *, devices=2, script=ROOT / "main.py", preexec_fn=None, **changes):
+    return subprocess.Popen(
+        [sys.executable, script, *flags({**TINY, "workdir": workdir, **changes})],
+        env={**os.environ, "JAX_NUM_CPU_DEVICES": str(devices), "PYTHONPATH": str(ROOT)},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        preexec_fn=preexec_fn,
+    )
+
+
+def finish(process, status=0):
+    try:
+        output, _ = process.communicate(timeout=300)
+    finally:
+        process.kill()
+    assert process.returncode == status, output
+    return output
+
+
+def tiny_model(name="fcm_resnet20", **fields):
+    return create_model(name, **{"units": (2, 1, 2), "widths": (4, 6, 8), **fields})
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
+
+
+def random_variables(model, images, seed=0):
+    """Weights and BatchNorm statistics with no zeros or ones to hide a mistake behind."""
+    random = np.random.default_rng(seed)
+
+    def draw(path, like):
+        if path[-1].key in ("var", "scale"):
+            return random.uniform(0.5, 1.5, like.shape).astype(np.float32)
+        scale = 0.2 if like.ndim == 1 else np.prod(like.shape[:-1]) ** -0.5
+        return (scale * random.standard_normal(like.shape)).astype(np.float32)
+
+    shapes = jax.eval_shape(lambda: model.init(jax.random.key(0), images, train=False))
+    return jax.tree.map_with_path(draw, shapes)
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    """Relative to the largest expected value in the whole tree."""
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    scale = max(np.abs(leaf).max() for leaf in jax.tree.leaves(expected))
+    assert 0 < scale < np.inf
+    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * scale)
+
+
+def assert_identical(actual, expected):
+    actual, expected = checkpoints.by_name(actual), checkpoints.by_name(expected)
+    assert actual.keys() == expected.keys()
+    assert [name for name in actual if actual[name].tobytes() != expected[name].tobytes()] == []
+
+
+def save_image(path, pixels, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    (pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)).save(path, **options)
+    return path
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}

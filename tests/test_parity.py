@@ -1,0 +1,114 @@
+"""Our networks against other people's implementations and weights."""
+
+import os
+
+import jax
+import numpy as np
+import pytest
+from helpers import assert_close, normal, random_variables
+from safetensors.numpy import load_file
+
+import fcm_jax
+from fcm_jax.config import DataConfig
+from fcm_jax.errors import FcmError
+from fcm_jax.models import create_model, from_torch
+from fcm_jax.models.layers import BatchNorm, Conv
+from fcm_jax.models.probing import intercept
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "size"),
+    [
+        ("inception_v3", "InceptionV3", 107),
+        ("inception_resnet_v2", "InceptionResNetV2", 107),
+        ("densenet121", "DenseNet121", 70),
+    ],
+)
+def test_baselines_match_keras(ours, theirs, size, monkeypatch):
+    os.environ["KERAS_BACKEND"] = "jax"
+    keras = pytest.importorskip("keras")
+    model, images = create_model(ours), normal(2, size, size, 3)
+    modules = []
+
+    def note(module, call, x):
+        modules.append(module.path)
+        return call(x)
+
+    with intercept((Conv, BatchNorm), note):
+        variables = random_variables(model, images)
+
+    # Keras lists layers in graph order, so note the order in which it builds them instead.
+    layers = []
+    for kind in (keras.layers.Conv2D, keras.layers.BatchNormalization, keras.layers.Dense):
+
+        def build(layer, input_shape, original=kind.build):
+            layer.kernel_initializer = keras.initializers.Zeros()
+            layers.append(layer)
+            original(layer, input_shape)
+
+        monkeypatch.setattr(kind, "build", build)
+    with jax.numpy_rank_promotion("allow"):
+        network = getattr(keras.applications, theirs)(
+            weights=None, input_shape=images.shape[1:], classes=10, classifier_activation=None
+        )
+        for layer, path in zip(layers, [*modules, ("readout", "classifier")], strict=True):
+            arrays = {}
+            for tree in variables.values():
+                for part in path:
+                    tree = tree.get(part, {})
+                arrays |= tree
+            layer.set_weights(
+                [arrays[k] for k in ("kernel", "scale", "bias", "mean", "var") if k in arrays]
+            )
+        expected = network.predict(images, verbose=0)
+    actual = np.asarray(jax.jit(lambda v: model.apply(v, images, train=False))(variables))
+    assert_close(actual, expected)
+    assert_close(actual[0] - actual[1], expected[0] - expected[1], 1e-2)  # The image matters.
+
+
+@pytest.mark.parametrize("name", ["timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"])
+def test_hub_resnets_match_pytorch(name):
+    torch = pytest.importorskip("torch")
+    from huggingface_hub import hf_hub_download
+    from torch.nn import functional as f
+
+    try:
+        classifier = fcm_jax.load(name)
+    except FcmError as error:
+        pytest.skip(str(error))
+    state = {
+        k: torch.tensor(v) for k, v in load_file(hf_hub_download(name, "model.safetensors")).items()
+    }
+
+    def conv_norm(x, conv, norm, stride=1):
+        kernel = state[f"{conv}.weight"]
+        parts = (state[f"{norm}.{k}"] for k in ("running_mean", "running_var", "weight", "bias"))
+        return f.batch_norm(f.conv2d(x, kernel, None, stride, kernel.shape[-1] // 2), *parts)
+
+    images = normal(2, 224, 224, 3)
+    x = conv_norm(torch.tensor(images).permute(0, 3, 1, 2), "conv1", "bn1", 2)
+    x = f.max_pool2d(x.relu(), 3, 2, 1)
+    for unit in sorted({key[:8] for key in state if key.startswith("layer")}):
+        stride = 2 if unit.endswith(".0") and unit != "layer1.0" else 1
+        y, strides = x, (1, stride, 1) if f"{unit}.conv3.weight" in state else (stride, 1)
+        for n, step in enumerate(strides, 1):
+            y = conv_norm(y.relu(), f"{unit}.conv{n}", f"{unit}.bn{n}", step)
+        if f"{unit}.downsample.0.weight" in state:
+            x = conv_norm(x, f"{unit}.downsample.0", f"{unit}.downsample.1", stride)
+        x = (x + y).relu()
+    expected = f.linear(x.mean((2, 3)), state["fc.weight"], state["fc.bias"]).numpy()
+
+    variables = from_torch(classifier.model, state)
+    assert_close(variables, classifier.variables, 0)
+    assert_close(
+        jax.jit(lambda v: classifier.model.apply(v, images, train=False))(variables), expected
+    )
+    assert classifier.preprocessing.image_shape == (235, 235, 3)
+
+
+def test_a_published_resnet20_gets_its_published_score(real_data):
+    test = fcm_jax.load_dataset(DataConfig("cifar10", real_data)).test
+    classifier = fcm_jax.load(real_data / "resnet20_cifar10.safetensors", "resnet20")
+    assert (classifier.predict(test.images).argmax(1) == test.labels).sum() == 9_173

@@ -1,0 +1,109 @@
+import json
+
+import jax
+import numpy as np
+import pytest
+from helpers import assert_close, assert_identical, normal, tiny_config
+from safetensors.numpy import save_file
+
+import fcm_jax
+from fcm_jax import Config, Dataset
+from fcm_jax.errors import InputError
+from fcm_jax.models import create_model, from_torch
+from fcm_jax.training.plan import make_plan
+
+MODEL = create_model("resnet20", num_classes=3, units=(1,), widths=(4,))
+
+
+def state_dict(classifier="fc", prefix="", units=("layer1.0",), widths=(4,)):
+    entries, before = {}, widths[0]
+
+    def add(conv, norm, inputs, outputs):
+        entries[f"{conv}.weight"] = normal(outputs, inputs, 3, 3, seed=len(entries))
+        for name in ("weight", "bias", "running_mean", "running_var"):
+            entries[f"{norm}.{name}"] = np.abs(normal(outputs, seed=len(entries)))
+        entries[f"{norm}.num_batches_tracked"] = np.array(7)
+
+    add("conv1", "bn1", 3, before)
+    for unit, width in zip(units, widths, strict=True):
+        add(f"{unit}.conv1", f"{unit}.bn1", before, width)
+        add(f"{unit}.conv2", f"{unit}.bn2", before := width, width)
+    entries |= {f"{classifier}.weight": normal(3, before), f"{classifier}.bias": normal(3)}
+    return {prefix + name: array for name, array in entries.items()}
+
+
+def test_from_torch_reorders_axes_and_reads_each_naming():
+    state = state_dict()
+    variables = from_torch(MODEL, state)
+    kernel = variables["params"]["stage1_unit1"]["layer2"]["conv"]["kernel"]
+    assert kernel[0, 2, 1, 3] == state["layer1.0.conv2.weight"][3, 1, 0, 2]
+    assert_identical(variables["batch_stats"]["stem"]["norm"]["var"], state["bn1.running_var"])
+    assert_identical(from_torch(MODEL, {"state_dict": state_dict("linear", "module.")}), variables)
+
+
+def test_from_torch_names_every_problem_at_once():
+    state = state_dict() | {"fc.weight": normal(5, 4), "extra.weight": normal(1)}
+    del state["bn1.bias"]
+    with pytest.raises(ValueError, match="do not fit") as error:
+        from_torch(MODEL, state)
+    for part in (
+        "missing: bn1.bias",
+        "fc.weight is (5, 4), not (3, 4)",
+        "unexpected: extra.weight",
+    ):
+        assert part in str(error.value)
+
+
+def test_a_local_timm_file_brings_its_preprocessing(tmp_path):
+    units = [f"layer{stage}.{unit}" for stage in (1, 2, 3) for unit in range(3)]
+    path = tmp_path / "model.safetensors"
+    save_file(state_dict(units=units, widths=np.repeat([16, 32, 64], 3)), path)
+    with pytest.raises(InputError, match=r"--model\.name"):
+        fcm_jax.load(path)
+    settings = {"input_size": [3, 20, 20], "crop_pct": 0.8, "mean": [0.5] * 3, "std": [0.1] * 3}
+    (tmp_path / "config.json").write_text(
+        json.dumps({"architecture": "resnet20", "pretrained_cfg": settings})
+    )
+    preprocessing = fcm_jax.load(path).preprocessing
+    assert preprocessing.image_shape == (25, 25, 3)
+    assert_close(
+        preprocessing(np.full((1, 25, 25, 3), 255, np.uint8)), np.full((1, 20, 20, 3), 5.0)
+    )
+
+
+def test_freezing_leaves_the_backbone_bit_identical(run, tmp_path):
+    digits = fcm_jax.load_dataset("digits")
+    parity = Dataset.from_arrays(*[(s.images, s.labels % 2) for s in (digits.train, digits.test)])
+    changes = {"model.weights": run, "model.freeze_backbone": True, "steps": 40}
+    result = fcm_jax.train(tiny_config(tmp_path, **changes), parity)
+    before, after = fcm_jax.load(run), fcm_jax.load(tmp_path)
+    for kind in ("params", "batch_stats"):
+        del before.variables[kind]["readout"], after.variables[kind]["readout"]
+    assert_identical(after.variables, before.variables)
+    assert after.class_names == ["0", "1"]
+    assert result.summary["test_top1"] > 0.8
+
+
+@pytest.mark.parametrize("head", ["lean", "fcm"])
+def test_a_new_fcm_head_starts_from_the_pretrained_features(head, tmp_path):
+    from fcm_jax.weights import Trained, write_weights
+
+    source = make_plan(tiny_config(None, **{"model.name": "resnet20"}))
+    trained = Trained(source.card, source.card.initialize(seed=5))
+    write_weights(tmp_path / "source", trained)
+    plan = make_plan(Config().override({"model.weights": tmp_path / "source", "model.head": head}))
+    variables, images = plan.initial_variables(), normal(4, 8, 8, 1)
+
+    def logits(variables):
+        return plan.card.model.apply(variables, images, train=False)
+
+    assert_close(
+        logits(variables), source.card.model.apply(trained.variables, images, train=False), 1e-6
+    )
+    gradient = jax.jit(jax.grad(lambda v: logits(v).var()))(variables)
+    assert np.all(gradient["params"]["readout"]["gates"] != 0)
+
+
+def test_weights_for_another_backbone_are_refused(run):
+    with pytest.raises(InputError, match="do not fit resnet20"):
+        make_plan(Config().override({"model.weights": run, "model.name": "resnet20"}))

@@ -1,0 +1,128 @@
+import csv
+import io
+import json
+import shutil
+
+import jax
+import numpy as np
+import pytest
+from helpers import TINY, assert_identical, flags, save_image
+from PIL import Image
+
+import fcm_jax
+from fcm_jax.cli import main
+from fcm_jax.errors import InputError
+from fcm_jax.training import RunFolder
+
+NAMES = ["=1+1", "b, $\\x$", "<b>"]
+
+
+def command(capsys, *arguments, status=0):
+    capsys.readouterr()
+    assert main(list(map(str, arguments))) == status
+    return capsys.readouterr()
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    """Three classes of digits as files, with a run that was trained on them."""
+    root = tmp_path_factory.mktemp("photos")
+    digits = fcm_jax.load_dataset("digits")
+    for name, split in digits.splits().items():
+        for row in np.flatnonzero(split.labels < 3):
+            save_image(
+                root / "data" / name / NAMES[split.labels[row]] / f"{row}.png",
+                split.images[row, ..., 0],
+            )
+    settings = TINY | {
+        "steps": 6,
+        "data.name": "folder",
+        "data.dir": root / "data",
+        "workdir": root / "run",
+    }
+    assert main(["train", *flags(settings)]) == 0
+    return root
+
+
+def test_train_evaluate_and_predict_agree(photos, capsys):
+    output = command(capsys, "evaluate", photos / "run").out
+    assert "top-5" not in output
+    out = photos / "run" / "evaluation"
+    accuracy = json.loads((out / "evaluation.json").read_text())["top1"]
+    assert 0.4 < accuracy == RunFolder(photos / "run").summary()["test_top1"] < 1
+    assert Image.open(out / "confusion.png").width > 500 < Image.open(out / "mistakes.png").width
+
+    output = command(
+        capsys, "predict", photos / "run", photos / "data" / "test", "--format", "jsonl"
+    ).out
+    rows = [json.loads(line) for line in output.splitlines()]
+    for line in csv.DictReader((out / "per_class.csv").read_text().splitlines()):
+        name = line["class"].removeprefix("'")
+        right = [row["label"] == name for row in rows if f"/{name}/" in row["path"]]
+        assert (len(right), np.mean(right)) == (int(line["examples"]), float(line["accuracy"]))
+    images = np.stack([Image.open(row["path"]) for row in rows])
+    expected = fcm_jax.load(photos / "run").predict(images).max(1)
+    np.testing.assert_allclose([row["probability"] for row in rows], expected, atol=1e-6)
+
+
+def test_evaluate_notices_changed_data_and_takes_any_folder(photos, tmp_path, capsys):
+    data = shutil.copytree(photos / "data", tmp_path / "data")
+    shutil.rmtree(data / "test" / "<b>")
+    assert (
+        "--images" in command(capsys, "evaluate", photos / "run", "--data.dir", data, status=2).err
+    )
+    command(capsys, "evaluate", photos / "run", "--images", data / "test", "--out", tmp_path)
+    rows = list(csv.DictReader((tmp_path / "per_class.csv").read_text().splitlines()))
+    assert [row["examples"] == "0" for row in rows] == [True, False, False]
+
+
+def test_predict_keeps_formulas_as_text_and_goes_on_past_a_bad_file(
+    photos, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    save_image(tmp_path / "=cmd.jpg", Image.new("RGB", (300, 200)))
+    (tmp_path / "bad.png").write_text("oops")
+    arguments = ("predict", photos / "run", "bad.png", "=cmd.jpg")
+    output = command(capsys, *arguments, "--format", "csv", status=2)
+    [row] = csv.DictReader(io.StringIO(output.out))
+    assert row["path"] == "'=cmd.jpg"
+    assert {row["label"], row["label_2"], row["label_3"]} == {"'=1+1", *NAMES[1:]}
+    assert "bad.png: not a JPEG" in output.err
+    assert "=cmd.jpg" in command(capsys, *arguments, status=2).out
+
+
+def test_predict_checks_its_input(run):
+    classifier = fcm_jax.load(run)
+    assert classifier.predict(np.zeros((0, 8, 8), np.uint8)).shape == (0, 10)
+    with pytest.raises(InputError, match="uint8"):
+        classifier.predict(np.zeros((1, 8, 8, 1)))
+    with pytest.raises(InputError, match=r"image\[None\]"):
+        classifier.predict(np.zeros((8, 8, 1), np.uint8))
+
+
+def test_safetensors_export_is_the_whole_classifier(run, tmp_path, capsys):
+    command(capsys, "export", run, "--format", "safetensors", "--out", tmp_path / "model")
+    exported, original = fcm_jax.load(tmp_path / "model"), fcm_jax.load(run)
+    assert exported.card == original.card
+    assert_identical(exported.variables, original.variables)
+    (tmp_path / "model").write_bytes((tmp_path / "model").read_bytes()[:-9])
+    with pytest.raises(InputError, match="not a whole safetensors file"):
+        fcm_jax.load(tmp_path / "model")
+
+
+@pytest.mark.parametrize("format", ["stablehlo", "onnx"])
+def test_programs_take_uint8_at_any_batch_size(run, tmp_path, capsys, format):
+    if format == "onnx":
+        pytest.importorskip("jax2onnx", reason="needs the onnx extra")
+    command(capsys, "export", run, "--format", format, "--out", tmp_path / "model")
+    content = (tmp_path / "model").read_bytes()
+    images = fcm_jax.load_dataset("digits").test.images
+    expected = fcm_jax.load(run).predict(images)
+    for count in (1, 359):
+        if format == "onnx":
+            import onnxruntime
+
+            [actual] = onnxruntime.InferenceSession(content).run(None, {"images": images[:count]})
+        else:
+            actual = jax.export.deserialize(bytearray(content)).call(images[:count])
+        np.testing.assert_allclose(actual, expected[:count], atol=1e-4)
