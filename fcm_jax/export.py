@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from fcm_jax.classifier import Classifier
 from fcm_jax.errors import FcmError, InputError
@@ -13,6 +14,8 @@ from fcm_jax.files import FORMAT_VERSION, replacing
 from fcm_jax.models import plain_convolutions
 from fcm_jax.training.evaluation import forward
 from fcm_jax.weights import METADATA_KEY, Trained, write_weights
+
+ONNX_TOLERANCE = 1e-3
 
 
 def export(classifier: Classifier, format: str, path: str | Path) -> None:
@@ -27,8 +30,7 @@ def export(classifier: Classifier, format: str, path: str | Path) -> None:
         return write_weights(path, Trained(classifier.card, classifier.variables))
     if format not in _PROGRAMS:
         raise InputError(f"format must be safetensors, onnx or stablehlo, not {format!r}")
-    with plain_convolutions():
-        content = _PROGRAMS[format](classifier)
+    content = _PROGRAMS[format](classifier)
     with replacing(path) as temporary:
         temporary.write_bytes(content)
 
@@ -52,21 +54,34 @@ def _stablehlo(classifier: Classifier) -> bytes:
 def _onnx(classifier: Classifier) -> bytes:
     try:
         from jax2onnx import to_onnx
+        from onnxruntime import InferenceSession
     except ImportError as error:
         raise FcmError(
             f'ONNX export needs the onnx extra: pip install ".[onnx]" in the checkout ({error})'
         ) from error
 
-    model = to_onnx(
-        _probabilities(classifier),
-        [_images(classifier)],
-        model_name=classifier.card.name,
-        input_names=["images"],
-        output_names=["probabilities"],
-    )
+    random = np.random.default_rng(0)
+    images = random.integers(0, 256, (2, *classifier.preprocessing.image_shape), np.uint8)
+    with jax.default_matmul_precision("float32"):  # A GPU would otherwise round to 10 bits.
+        expected = classifier.predict(images)
+    with plain_convolutions():
+        model = to_onnx(
+            _probabilities(classifier),
+            [_images(classifier)],
+            model_name=classifier.card.name,
+            input_names=["images"],
+            output_names=["probabilities"],
+        )
     record = {"format_version": FORMAT_VERSION, **classifier.card.to_json()}
     model.metadata_props.add(key=METADATA_KEY, value=json.dumps(record))
-    return model.SerializeToString()
+    content = model.SerializeToString()
+    # The converter can get an operation wrong without saying so.
+    [actual] = InferenceSession(content).run(None, {"images": images})
+    if not (error := np.abs(actual - expected).max()) <= ONNX_TOLERANCE:
+        raise FcmError(
+            f"the ONNX model's probabilities are off by {error:.1g}, so it was not written"
+        )
+    return content
 
 
 _PROGRAMS = {"stablehlo": _stablehlo, "onnx": _onnx}

@@ -41,14 +41,17 @@ def test_baselines_match_keras(ours, theirs, size, monkeypatch):
 
     # Keras lists layers in graph order, so note the order in which it builds them instead.
     layers = []
-    for kind in (keras.layers.Conv2D, keras.layers.BatchNormalization, keras.layers.Dense):
 
-        def build(layer, input_shape, original=kind.build):
+    def recording(original):
+        def build(layer, input_shape):
             layer.kernel_initializer = keras.initializers.Zeros()
             layers.append(layer)
             original(layer, input_shape)
 
-        monkeypatch.setattr(kind, "build", build)
+        return build
+
+    for kind in (keras.layers.Conv2D, keras.layers.BatchNormalization, keras.layers.Dense):
+        monkeypatch.setattr(kind, "build", recording(kind.build))
     with jax.numpy_rank_promotion("allow"):
         network = getattr(keras.applications, theirs)(
             weights=None, input_shape=images.shape[1:], classes=10, classifier_activation=None

@@ -6,13 +6,18 @@ import shutil
 import jax
 import numpy as np
 import pytest
-from helpers import TINY, assert_identical, flags, save_image
+from helpers import TINY, assert_identical, flags, random_variables, save_image
 from PIL import Image
 
 import fcm_jax
+from fcm_jax import Classifier
 from fcm_jax.cli import main
+from fcm_jax.data import Preprocessing
 from fcm_jax.errors import InputError
+from fcm_jax.export import export
+from fcm_jax.models import create_model
 from fcm_jax.training import RunFolder
+from fcm_jax.weights import Card
 
 NAMES = ["=1+1", "b, $\\x$", "<b>"]
 
@@ -126,3 +131,27 @@ def test_programs_take_uint8_at_any_batch_size(run, tmp_path, capsys, format):
         else:
             actual = jax.export.deserialize(bytearray(content)).call(images[:count])
         np.testing.assert_allclose(actual, expected[:count], atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "fields", "size"),
+    [
+        ("fcm_resnet20", {"head": "lean", "head_gates": True}, 13),
+        ("resnext50_32x4d", {"units": (1, 1, 1, 1), "head": "fcm"}, 40),
+        ("wrn28_10", {"units": (1, 1, 1), "widths": (4, 8, 8)}, 20),
+        ("densenet121", {"units": (1, 1)}, 32),
+        ("inception_v3", {}, 75),
+    ],
+)
+def test_onnx_covers_every_kind_of_layer_with_cropping_and_resizing(name, fields, size, tmp_path):
+    pytest.importorskip("jax2onnx", reason="needs the onnx extra")
+    import onnxruntime
+
+    preprocessing = Preprocessing((32, 32, 1), (size, size), (0.4, 0.5, 0.6), (0.2,) * 3, 0.875)
+    card = Card(name, create_model(name, **fields), preprocessing, tuple("0123456789"))
+    images = np.random.default_rng(0).integers(0, 256, (3, 32, 32, 1), np.uint8)
+    classifier = Classifier(card, random_variables(card.model, preprocessing(images)))
+    export(classifier, "onnx", tmp_path / "model")
+    [actual] = onnxruntime.InferenceSession(tmp_path / "model").run(None, {"images": images})
+    np.testing.assert_allclose(actual, classifier.predict(images), atol=1e-4)

@@ -65,6 +65,8 @@ def direct_and_indirect(tables: Tables) -> Figure:
         )
         title = f"{text(name)}\n{len(depth) - len(none)} of {len(depth)} layers get direct gradient"
         axes.set(yscale="log", title=title, xlabel=LAYER_AXIS)
+    low, high = panels[0].get_ylim()
+    panels[0].set_ylim(low / 2, high)  # Room for the marks.
     panels[0].set_ylabel("Activation gradient / pooled gradient")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     return figure
@@ -177,7 +179,7 @@ def _compare(
             axes.plot(column(table, "depth"), column(table, name), **line_style(index))
         axes.set(xlabel=x_label, ylabel=label)
         if name in linear:
-            axes.set_ylim(0, max(1.2, 1.05 * axes.get_ylim()[1]))
+            axes.set_ylim(-0.05, max(1.2, 1.05 * axes.get_ylim()[1]))
         else:
             axes.set_yscale("log", nonpositive="mask")
     add_legend(figure, panels[0], list(tables))

@@ -53,7 +53,8 @@ def run_study(
             continue
         say(f"\nRun {number} of {len(share)}: {name}, seed {seed}")
         try:
-            train(config)
+            if summary := train(config).summary:
+                say(f"Test accuracy {summary['test_top1']:.2%}")
         except DivergedError as error:
             warn(str(error))
             write_json(path / DIVERGED, {"step": error.step})

@@ -1,6 +1,7 @@
 """The `fcm-jax` command. Each subcommand parses, calls one library function and prints."""
 
 import argparse
+import logging
 import os
 import signal
 import sys
@@ -16,7 +17,22 @@ def launch(*leading_arguments: str) -> None:
     """The entry point of a process that is ours to tune."""
     restart_with_huge_pages()
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    _silence_orbax_tracebacks()
     sys.exit(main([*leading_arguments, *sys.argv[1:]]))
+
+
+def _silence_orbax_tracebacks() -> None:
+    """We report a failed checkpoint in a line. Orbax would log it too, and then print a traceback
+    for each of its pending reads and writes."""
+
+    def report(event: "sys.UnraisableHookArgs") -> None:
+        if str(event.exc_value) != "Event loop is closed":
+            sys.__unraisablehook__(event)
+
+    sys.unraisablehook = report
+    logging.getLogger().addHandler(handler := logging.StreamHandler())
+    handler.setLevel(logging.WARNING)
+    handler.addFilter(lambda record: "orbax" not in record.pathname)
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -37,7 +37,7 @@ class Transition(nn.Module):
     def __call__(self, x: Array, *, train: bool) -> Array:
         x = relu(Norm(name="norm")(x, train=train))
         x = BareConv(x.shape[-1] // 2, (1, 1), name="layer1")(x, train=train)
-        return nn.avg_pool(x, (2, 2), (2, 2))
+        return nn.avg_pool(x, window_shape=(2, 2), strides=(2, 2))
 
 
 class DenseNet(Network, kw_only=True):

@@ -42,7 +42,9 @@ def halve(features: int) -> C:
 
 def average(x: Array) -> Array:
     """Like TensorFlow's pool, this leaves the padding out of the count."""
-    return nn.avg_pool(x, (3, 3), padding="SAME", count_include_pad=False).astype(x.dtype)
+    return nn.avg_pool(
+        x, window_shape=(3, 3), strides=(1, 1), padding="SAME", count_include_pad=False
+    ).astype(x.dtype)
 
 
 class Block(nn.Module):

@@ -121,5 +121,7 @@ relu.defjvps(lambda tangent, output, _: jnp.where(output > 0, tangent, 0))
 
 
 def max_pool(x: Array, padding: int = 0) -> Array:
-    """The 3x3, stride-2 pool of the ImageNet networks."""
-    return nn.max_pool(x, window_shape=(3, 3), strides=(2, 2), padding=[(padding, padding)] * 2)
+    """The 3x3, stride-2 pool of the ImageNet networks. It follows a ReLU, so zeros can pad it."""
+    # jax2onnx needs the pools' arguments as keywords, and would ignore their own padding.
+    x = jnp.pad(x, [(0, 0), (padding, padding), (padding, padding), (0, 0)]) if padding else x
+    return nn.max_pool(x, window_shape=(3, 3), strides=(2, 2))

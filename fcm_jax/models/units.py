@@ -4,7 +4,7 @@ from typing import Literal
 
 import flax.linen as nn
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from fcm_jax.models.layers import BatchNorm, Conv, ConvLayer, relu
 
@@ -13,13 +13,10 @@ ShortcutStyle = Literal["pad", "projection", "none"]
 
 
 def pad_shortcut(x: Array, width: int, stride: int) -> Array:
-    """Subsample, and add zero channels equally on both sides."""
+    """Subsample, and add zero channels equally on both sides or drop the last ones."""
+    x = x[:, ::stride, ::stride, :width]
     extra = width - x.shape[-1]
-    x = x[:, ::stride, ::stride]
-    if not extra:
-        return x
-    margins = [(0, 0, 0)] * 3 + [(extra // 2, extra - extra // 2, 0)]
-    return lax.pad(x, jnp.zeros((), x.dtype), margins)
+    return jnp.pad(x, [(0, 0)] * 3 + [(extra // 2, extra - extra // 2)]) if extra else x
 
 
 class Unit(nn.Module):
