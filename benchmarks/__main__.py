@@ -16,7 +16,6 @@ from benchmarks.job import Job
 from benchmarks.worker import CONTENDERS, GPU_ONLY, Worker
 from fcm_jax.tables import Table, markdown
 
-SECONDS_PER_TURN = 2.5
 MAX_STEPS_PER_TURN = 500
 SHORT_SETUP_SECONDS = 190
 
@@ -25,14 +24,17 @@ SHORT_SETUP_SECONDS = 190
 class Options:
     """Time fcm-jax and its peers. Prints a Markdown table for each case."""
 
-    cases: tuple[str, ...] = tuple(cases(gpu=False))
+    cases: tuple[str, ...] | None = None
+    """Names from cases.py. By default all of them, or with --short only the first."""
     modes: tuple[Literal["train", "infer"], ...] = ("train", "infer")
     contenders: tuple[str, ...] | None = None
     """By default all of them. The first is the one that the others are checked against."""
-    rounds: int = 7
+    rounds: int = 5
+    turn_seconds: float = 2.5
+    """About how long each contender runs in each round."""
     gpu: bool = shutil.which("nvidia-smi") is not None
     short: bool = False
-    """Only the base case, with the contenders compiling side by side against a deadline."""
+    """Compile the contenders side by side, against a deadline."""
 
 
 def measure(job: Job, names: tuple[str, ...], options: Options) -> Table:
@@ -58,7 +60,7 @@ def measure(job: Job, names: tuple[str, ...], options: Options) -> Table:
             await_setup(worker)
         errors = _disagreements(ready, job.gpu)
         counts = {
-            w: min(max(1, round(SECONDS_PER_TURN / w.time(1)[0])), MAX_STEPS_PER_TURN)
+            w: min(max(1, round(options.turn_seconds / w.time(1)[0])), MAX_STEPS_PER_TURN)
             for w in errors
         }
         turns = [{w: w.time(count) for w, count in counts.items()} for _ in range(options.rounds)]
@@ -105,7 +107,7 @@ def main(options: Options) -> None:
     os.environ["JAX_PLATFORMS"] = "cpu"  # This process only prepares the jobs.
     from benchmarks.ours import make_job
 
-    for name in ("base",) if options.short else options.cases:
+    for name in options.cases or (["base"] if options.short else cases(options.gpu)):
         case = cases(options.gpu)[name]
         for mode in (mode for mode in case.modes if mode in options.modes):
             extra = GPU_ONLY if options.gpu and mode == "train" else ()

@@ -25,7 +25,7 @@ GRAPH_OPTIONS = {
 }
 
 
-def plan_for(case: Case) -> Plan:
+def plan_for(case: Case, changes: dict[str, Any] | None = None) -> Plan:
     random = np.random.default_rng(0)
     images = random.integers(0, 256, (EXAMPLES, case.pixels, case.pixels, 3), np.uint8)
     labels = np.arange(EXAMPLES) % 10
@@ -43,7 +43,7 @@ def plan_for(case: Case) -> Plan:
         },
     }
     dataset = Dataset.from_arrays((images, labels), (images[: case.batch], labels[: case.batch]))
-    return make_plan(Config().override(settings), dataset)
+    return make_plan(Config().override(settings | (changes or {})), dataset)
 
 
 def make_job(case: Case, train: bool, gpu: bool) -> Job:
@@ -82,10 +82,14 @@ def command_line(job: Job, options: dict[str, Any] | None = None) -> Run:
         images = plan.dataset.test.images
         return lambda count: [classifier.logits(images) for _ in range(count)][-1]
 
+    return start_training(plan, job.variables, options)[0]
+
+
+def start_training(
+    plan: Plan, variables: Any, options: dict[str, Any] | None = None
+) -> tuple[Run, jax.stages.Compiled]:
     recipe, sharding = plan.recipe(), devices.batch_sharding()
-    state = devices.place(
-        steps.initial_state(recipe, job.variables, 0), devices.replicated(sharding)
-    )
+    state = devices.place(steps.initial_state(recipe, variables, 0), devices.replicated(sharding))
     options = devices.compiler_options() | (options or {})
     feed = feeds.ResidentFeed(recipe, state, plan.dataset.train, sharding, options)
     return_freed_memory()
@@ -95,7 +99,7 @@ def command_line(job: Job, options: dict[str, Any] | None = None) -> Run:
         state, [metrics] = feed.run(state, 0, count)
         return np.asarray(metrics["loss"])[count - 1]
 
-    return run
+    return run, feed.program
 
 
 def imported(job: Job) -> Run:

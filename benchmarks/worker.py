@@ -64,10 +64,11 @@ def _serve(pipe: Connection, name: str, job: Job) -> None:
         results.append(run(1))
         pipe.send((first_step_seconds, results))
         while count := pipe.recv():
-            run(1)  # Caches and memory have gone cold during the others' turns.
+            if count > 1:  # Caches have gone cold during the others' turns; long steps hide that.
+                run(1)
             start = time.perf_counter()
             run(count)
-            pipe.send(((time.perf_counter() - start) / count, _peak_bytes(job.gpu)))
+            pipe.send(((time.perf_counter() - start) / count, peak_bytes(job.gpu)))
 
 
 def _build(name: str, job: Job) -> Run:
@@ -88,7 +89,7 @@ def _build(name: str, job: Job) -> Run:
     }[name](job)
 
 
-def _peak_bytes(gpu: bool) -> float:
+def peak_bytes(gpu: bool) -> float:
     if not gpu:
         # Unlike getrusage, this does not inherit the parent's peak.
         status = Path("/proc/self/status").read_text()

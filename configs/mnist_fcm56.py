@@ -3,11 +3,12 @@
 FCM-ResNet-56 on MNIST. The paper reports 99.57%.
 """
 
-from fcm_jax.config import Config, DataConfig, ModelConfig
+from fcm_jax.config import Config, DataConfig, ModelConfig, OptimizerConfig
 
 config = Config(
     model=ModelConfig("fcm_resnet56"),
     data=DataConfig("mnist"),
+    optimizer=OptimizerConfig(warmup_fraction=0.02),
     steps=2_000,
     batch_size=128,
 )

@@ -11,7 +11,7 @@ BASE = Config(
     data=DataConfig("cifar10", image_size=16, validation_fraction=0.1),
     steps=300,
     eval_every=300,
-).override({"optimizer.warmup_fraction": 0.1})
+)
 
 # Head, its BatchNorm, and the rates for momentum and Adam.
 HEADS = {

@@ -9,7 +9,7 @@ from fcm_jax.config import Config, DataConfig, ModelConfig, OptimizerConfig, Stu
 MOMENTUM = Config(
     model=ModelConfig("fcm_resnet20", downsample="first"),
     data=DataConfig("cifar10", image_size=16, validation_fraction=0.2, train_examples=6_400),
-    optimizer=OptimizerConfig(learning_rate=0.2, schedule="linear", warmup_fraction=0.1),
+    optimizer=OptimizerConfig(learning_rate=0.2, schedule="linear"),
     steps=640,
     eval_every=640,
 )

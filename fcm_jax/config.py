@@ -103,7 +103,7 @@ class OptimizerConfig(Settings):
     and Adam; decoupled for Muon."""
     schedule: Literal["cosine", "linear", "step"] = "cosine"
     """Decay to zero, or by 10 at a half and at three quarters of the run."""
-    warmup_fraction: float = 0.02
+    warmup_fraction: float = 0.1
     """The share of the run over which the rate rises."""
     average_fraction: float = 0.0
     """Report a moving average of the weights whose memory is this share of the run."""

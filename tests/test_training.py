@@ -156,7 +156,7 @@ def test_schedules_follow_the_number_of_steps():
     rates = [he(step) for step in (0, 31_999, 32_000, 47_999, 48_000)]
     assert rates == pytest.approx([0.1, 0.1, 0.01, 0.01, 0.001])
     for total in (100, 10_000):
-        adam = make_schedule(OptimizerConfig("adam"), total)
+        adam = make_schedule(OptimizerConfig("adam", warmup_fraction=0.02), total)
         rates = [adam(round(share * total)) for share in (0.02, 0.51, 1)]
         assert rates == pytest.approx([1e-3, 5e-4, 0], abs=1e-9)
         assert 0 < adam(0) < adam(1) < 1e-3
