@@ -30,8 +30,8 @@ class Options:
     contenders: tuple[str, ...] | None = None
     """By default all of them. The first is the one that the others are checked against."""
     rounds: int = 5
-    turn_seconds: float = 2.5
-    """About how long each contender runs in each round."""
+    turn_seconds: float = 3
+    """About how long each contender runs in each round: the length of a trainer's call."""
     gpu: bool = shutil.which("nvidia-smi") is not None
     short: bool = False
     """Compile the contenders side by side, against a deadline."""

@@ -15,6 +15,7 @@ from fcm_jax import process
 
 CONTENDERS = ("fcm-jax", "fcm-jax-import", "flax", "torch", "torch-channels-last", "torch-compile")
 GPU_ONLY = ("fcm-jax-graphs",)
+LONG_STEP_SECONDS = 5
 
 # PyTorch is faster when glibc keeps the memory that it frees.
 TORCH_ALLOCATOR = (
@@ -63,12 +64,14 @@ def _serve(pipe: Connection, name: str, job: Job) -> None:
         first_step_seconds = time.perf_counter() - start
         results.append(run(1))
         pipe.send((first_step_seconds, results))
+        seconds = 0.0
         while count := pipe.recv():
-            if count > 1:  # Caches have gone cold during the others' turns; long steps hide that.
+            if seconds < LONG_STEP_SECONDS:  # Memory has gone cold during the others' turns.
                 run(1)
             start = time.perf_counter()
             run(count)
-            pipe.send(((time.perf_counter() - start) / count, peak_bytes(job.gpu)))
+            seconds = (time.perf_counter() - start) / count
+            pipe.send((seconds, peak_bytes(job.gpu)))
 
 
 def _build(name: str, job: Job) -> Run:

@@ -1,7 +1,8 @@
 """fcm-jax study --config configs/study_heads.py --workdir runs/heads
 
 Does the FCM head help? Five heads under two optimizers, at a size that a CPU can repeat: depth 20
-in He's layout, CIFAR-10 at 16x16, 300 steps. The rates come from study_heads_rates.py.
+in He's layout, CIFAR-10 at 16x16, 300 steps. The rates below are guesses: run
+study_heads_rates.py, and put in its best ones.
 """
 
 from fcm_jax.config import Config, DataConfig, ModelConfig, Study

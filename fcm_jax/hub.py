@@ -7,7 +7,7 @@ from fcm_jax.errors import FcmError, InputError
 from fcm_jax.files import read_json
 from fcm_jax.models import create_model, from_torch
 from fcm_jax.models.torch_weights import canonical_entries
-from fcm_jax.weights import Card, Trained, read_safetensors
+from fcm_jax.weights import Card, Trained, open_safetensors
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 IMAGENET_INPUT = {"input_size": (3, 224, 224), "crop_pct": 0.875}
@@ -39,9 +39,10 @@ def read_torch_weights(path: Path, model_name: str | None = None) -> Trained:
     if name is None:
         raise InputError(
             f"{path} does not say which network it is for. "
-            "Name it with --model.name, or with model_name= in Python."
+            "Name it: with --model.name to train, or as fcm_jax.load(path, name)."
         )
-    arrays = canonical_entries(read_safetensors(path)[0])
+    with open_safetensors(path) as file:
+        arrays = canonical_entries(file.get_tensors())
     classes = len(arrays["fc.weight"]) if "fc.weight" in arrays else 1000
     try:
         model = create_model(name, num_classes=classes)

@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -83,18 +85,19 @@ def write_weights(path: Path, trained: Trained) -> None:
 
 
 def read_weights(path: Path) -> Trained:
-    arrays, metadata = read_safetensors(path)
-    try:
-        record = json.loads(metadata.get(METADATA_KEY, "{}"))
-        check_format(record, path)
-        return Trained(Card.from_json(record), unflatten_dict(arrays, sep="/"))
-    except (KeyError, TypeError, json.JSONDecodeError) as error:
-        raise InputError(f"{path} has a damaged model card: {error!r}") from error
+    with open_safetensors(path) as file:
+        try:
+            record = json.loads((file.metadata() or {}).get(METADATA_KEY, "{}"))
+            check_format(record, path)
+            return Trained(Card.from_json(record), unflatten_dict(file.get_tensors(), sep="/"))
+        except (KeyError, TypeError, json.JSONDecodeError) as error:
+            raise InputError(f"{path} has a damaged model card: {error!r}") from error
 
 
-def read_safetensors(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+@contextmanager
+def open_safetensors(path: Path) -> Iterator[Any]:
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            return file.get_tensors(), file.metadata() or {}
+            yield file
     except safetensors.SafetensorError as error:
         raise InputError(f"{path} is not a whole safetensors file: {error}") from error

@@ -3,7 +3,8 @@ import tempfile
 from pathlib import Path
 
 # Before JAX starts. The tests are mostly compilation, which this makes quicker and shares.
-CACHE = os.environ.setdefault("FCM_JAX_TEST_CACHE", tempfile.mkdtemp(prefix="fcm-jax-tests-"))
+SCRATCH = tempfile.TemporaryDirectory(prefix="fcm-jax-tests-")
+CACHE = os.environ.setdefault("FCM_JAX_TEST_CACHE", SCRATCH.name)
 os.environ.update(
     FCM_JAX_CACHE=CACHE,
     JAX_PLATFORMS="cpu",

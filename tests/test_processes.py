@@ -15,6 +15,9 @@ from helpers import ROOT, assert_identical, contents, finish, start_training
 import fcm_jax
 from fcm_jax.training import RunFolder, checkpoints
 
+# The child only sets a limit or a signal handler before it runs another program.
+pytestmark = pytest.mark.filterwarnings("ignore:os.fork")
+
 KILLS = int(os.environ.get("FCM_JAX_TEST_KILLS", "3"))
 
 

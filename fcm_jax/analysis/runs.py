@@ -28,7 +28,7 @@ def data_of(source: Path, card: Card, data_dir: str | None = None) -> Dataset:
         return load_dataset(DataConfig(source.name.partition("_")[0], data_dir))
     if not source.is_dir():
         raise InputError(
-            f"{source} does not record its data. Give a folder of images with --images."
+            f"{source} does not record its data. Give its run folder, or evaluate with --images."
         )
     run = RunFolder(source)
     config = run.config()

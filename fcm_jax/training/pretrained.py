@@ -5,9 +5,10 @@ from pathlib import Path
 
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from fcm_jax import hub
 from fcm_jax.errors import InputError
 from fcm_jax.training.run_folder import RunFolder
-from fcm_jax.weights import METADATA_KEY, Trained, Variables, read_safetensors, read_weights
+from fcm_jax.weights import METADATA_KEY, Trained, Variables, open_safetensors, read_weights
 
 SHIPPED = Path(__file__).parents[1] / "pretrained"
 
@@ -17,14 +18,13 @@ def load_trained(source: str | Path, model_name: str | None = None) -> Trained:
 
     `model_name` is needed only for a PyTorch file that comes with no config.json.
     """
-    from fcm_jax import hub
-
     path = Path(source).expanduser()
     shipped = {file.stem: file for file in sorted(SHIPPED.glob("*.safetensors"))}
     if path.is_dir():
         return RunFolder(path).trained()
     if path.is_file():
-        ours = METADATA_KEY in read_safetensors(path)[1]
+        with open_safetensors(path) as file:
+            ours = METADATA_KEY in (file.metadata() or {})
         return read_weights(path) if ours else hub.read_torch_weights(path, model_name)
     if str(source) in shipped:
         return read_weights(shipped[str(source)])

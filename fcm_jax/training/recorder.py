@@ -140,17 +140,9 @@ def _commit() -> str | None:
     root = Path(__file__).parents[2]
     try:
         if (root / ".git").exists():
-            command = [
-                "git",
-                "-C",
-                str(root),
-                "describe",
-                "--always",
-                "--dirty",
-                "--abbrev=40",
-                "--exclude=*",
-            ]
-            return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
+            command = "git describe --always --dirty --abbrev=40 --exclude=*"
+            result = subprocess.run(command.split(), cwd=root, capture_output=True, text=True)
+            return result.stdout.strip() or None
         origin = json.loads(metadata.distribution("fcm-jax").read_text("direct_url.json") or "{}")
     except (OSError, metadata.PackageNotFoundError):
         return None
