@@ -154,7 +154,8 @@ def line_style(index: int) -> dict[str, Any]:
 
 def add_legend(figure: Figure, axes: Axes, names: Sequence[str]) -> None:
     labels = [text(name) for name in names]
-    figure.legend(axes.lines, labels, loc="outside lower center", ncols=min(len(names), 3))
+    columns = 3 if max(map(len, names)) <= 32 else 2
+    figure.legend(axes.lines, labels, loc="outside lower center", ncols=columns)
 
 
 def column(table: Table, name: str) -> np.ndarray:

@@ -117,7 +117,8 @@ def curves_figure(arms: dict[str, Arm]) -> Figure:
     figure, panels = plots.new_panels(len(metrics), 2)
     for axes, (metric, label) in zip(panels, metrics.items(), strict=True):
         for index, runs in enumerate(logs.values()):
-            axes.plot(*_mean_curve(runs, metric), **plots.line_style(index))
+            marker = "." if metric.endswith("top1") else ""  # Evaluations may be few.
+            axes.plot(*_mean_curve(runs, metric), marker=marker, **plots.line_style(index))
         axes.set(xlabel="Step", ylabel=label, yscale="log" if metric == "loss" else "linear")
     plots.add_legend(figure, panels[0], list(arms))
     return figure

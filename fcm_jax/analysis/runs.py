@@ -1,6 +1,6 @@
 """Stored runs as the subjects of an analysis."""
 
-import os
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,12 +14,9 @@ from fcm_jax.weights import Card
 
 def short_names(paths: Sequence[str | Path]) -> dict[str, Path]:
     """Each path by as little of it as tells it from the others."""
-    absolute = [Path(path).expanduser().resolve() for path in paths]
-    shared = os.path.commonpath([path.parent for path in absolute])
-    return {
-        str(full.relative_to(shared)): Path(path).expanduser()
-        for full, path in zip(absolute, paths, strict=True)
-    }
+    parts = {Path(path).expanduser().resolve().parts: Path(path).expanduser() for path in paths}
+    length = next(n for n in itertools.count(1) if len({p[-n:] for p in parts}) == len(parts))
+    return {str(Path(*part[-length:])): path for part, path in parts.items()}
 
 
 def data_of(source: Path, card: Card, data_dir: str | None = None) -> Dataset:

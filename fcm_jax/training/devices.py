@@ -59,9 +59,12 @@ def compiler_options(deterministic: bool = False) -> dict[str, Any]:
     if jax.default_backend() == "cpu":
         options["xla_cpu_prefer_vector_width"] = 512
         options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
+        # The combiner walks the whole program for each BatchNorm, which is quadratic in the depth.
+        skipped = ["cpu-all-reduce-combiner", "all-reduce-combiner"]
         if jax.local_device_count() >= usable_cores():
             # Each core has a device's work already; splitting its loops further only adds waits.
-            options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
+            skipped.append("cpu-parallel-task-assigner")
+        options["xla_disable_hlo_passes"] = ",".join(skipped)
     return options
 
 
