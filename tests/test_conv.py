@@ -64,13 +64,16 @@ def test_winograd_matches_lax(per_lane, lanes, height, width, channels, rows, co
 )
 @example((2, 16, 15), (7, 7), Window(2, ((3, 3), (3, 3))))
 @example((2, 7, 8), (1, 1), Window(2, ((0, 0), (0, 0))))
-def test_direct_gradients_match_lax(shape, size, window):
+@example((2, 2, 2), (3, 3), SAME._replace(groups=2))  # The kernel is the larger.
+@example((2, 1, 3), (3, 3), SAME._replace(stride=2))
+def test_direct_forms_match_lax(shape, size, window):
     x, kernel = normal(*shape, 2 * window.groups), normal(*size, 2, 3 * window.groups)
 
     @jax.jit
     def both(x, kernel):
         y, gradients = expected_results(x, kernel, window)
-        return direct.gradients(x, kernel, jnp.cos(y), window=window, lanes=1), gradients
+        ours = direct.gradients(x, kernel, jnp.cos(y), window=window, lanes=1)
+        return [direct.convolve(x, kernel, window), *ours], [y, *gradients]
 
     for actual, expected in zip(*both(x, kernel), strict=True):
         assert_close(actual, expected, 1e-5)

@@ -11,6 +11,7 @@ from fcm_jax.analysis.sizes import measure_size
 from fcm_jax.models import Network, ResNet, create_model, list_models
 from fcm_jax.models.layers import BatchNorm
 from fcm_jax.models.probing import intercept
+from fcm_jax.training import compiler_options
 from fcm_jax.weights import count_parameters
 
 # From He et al., torchvision, Keras and Zagoruyko's code: the class count, and the parameters.
@@ -146,6 +147,21 @@ def test_execution_options_keep_the_function(fields, tolerance):
     changed = gradient(tiny_model(**fields))
     assert {leaf.dtype for leaf in jax.tree.leaves(changed)} == {jnp.dtype("float32")}
     assert_close(changed, gradient(tiny_model()), tolerance)
+
+
+def test_remat_saves_memory():
+    images, results = normal(128, 32, 32, 3), {}
+    for remat in (False, True):
+        model = tiny_model(units=(8,), widths=(8,), remat=remat)
+        variables = random_variables(model, images)
+
+        def loss(variables, model=model):
+            return model.apply(variables, images, train=True, mutable=True)[0].var()
+
+        program = jax.jit(jax.grad(loss)).lower(variables).compile(compiler_options())
+        results[remat] = program.memory_analysis().temp_size_in_bytes, program(variables)
+    assert results[True][0] < 0.9 * results[False][0]
+    assert_close(results[True][1], results[False][1])
 
 
 @pytest.mark.parametrize(

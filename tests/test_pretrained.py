@@ -3,14 +3,17 @@ import json
 import jax
 import numpy as np
 import pytest
-from helpers import assert_close, assert_identical, normal, tiny_config
+from helpers import ROOT, assert_close, assert_identical, normal, tiny_config
 from safetensors.numpy import save_file
 
 import fcm_jax
 from fcm_jax import Config, Dataset
+from fcm_jax.config import DataConfig
 from fcm_jax.errors import InputError
 from fcm_jax.models import create_model, from_torch
 from fcm_jax.training.plan import make_plan
+from fcm_jax.training.pretrained import SHIPPED
+from fcm_jax.weights import Trained, write_weights
 
 MODEL = create_model("resnet20", num_classes=3, units=(1,), widths=(4,))
 
@@ -86,8 +89,6 @@ def test_freezing_leaves_the_backbone_bit_identical(run, tmp_path):
 
 @pytest.mark.parametrize("head", ["lean", "fcm"])
 def test_a_new_fcm_head_starts_from_the_pretrained_features(head, tmp_path):
-    from fcm_jax.weights import Trained, write_weights
-
     source = make_plan(tiny_config(None, **{"model.name": "resnet20"}))
     trained = Trained(source.card, source.card.initialize(seed=5))
     write_weights(tmp_path / "source", trained)
@@ -107,3 +108,12 @@ def test_a_new_fcm_head_starts_from_the_pretrained_features(head, tmp_path):
 def test_weights_for_another_backbone_are_refused(run):
     with pytest.raises(InputError, match="do not fit resnet20"):
         make_plan(Config().override({"model.weights": run, "model.name": "resnet20"}))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", sorted(SHIPPED.glob("*.safetensors")), ids=lambda path: path.stem)
+def test_shipped_weights_get_their_published_score(path, real_data):
+    test = fcm_jax.load_dataset(DataConfig(path.stem.partition("_")[0], real_data)).test
+    accuracy = (fcm_jax.load(path.stem).predict(test.images).argmax(1) == test.labels).mean()
+    published = json.loads((ROOT / "results" / path.stem / "summary.json").read_text())["test_top1"]
+    assert accuracy == pytest.approx(published, abs=2e-4)

@@ -61,6 +61,8 @@ def compiler_options(deterministic: bool = False) -> dict[str, Any]:
         options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
         # The combiner walks the whole program for each BatchNorm, which is quadratic in the depth.
         skipped = ["cpu-all-reduce-combiner", "all-reduce-combiner"]
+        # This drops the barriers of `remat`, after which the recomputation is merged away.
+        skipped.append("cse_barrier_expander")
         if jax.local_device_count() >= usable_cores():
             # Each core has a device's work already; splitting its loops further only adds waits.
             skipped.append("cpu-parallel-task-assigner")

@@ -62,7 +62,8 @@ def _cpu_output(
     # On a lone device XLA's own forward pass, which threads well, wins at few channels.
     if winograd.pays_off(images, kernel, window) and (lanes > 1 or max(kernel.shape[2:]) >= 32):
         return winograd.output(images, kernel, *bias, window=window, lanes=lanes)
-    return (reference.rectified if bias else reference.output)(images, kernel, *bias, window=window)
+    result = direct.convolve(images, kernel, window)
+    return [jnp.maximum(result + bias[0], 0) if bias else result]
 
 
 def _cpu_gradients(
