@@ -56,7 +56,7 @@ class Evaluation:
     def confusion_figure(self) -> Figure:
         counts, classes = self.confusion(), len(self.class_names)
         side = min(max(6.5, 0.16 * classes + 3), 20)
-        figure = Figure((side + 1, side), dpi=110, layout="constrained")
+        figure = Figure((side + 1, side), dpi=110, layout="compressed")
         axes = figure.subplots()
         shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
         figure.colorbar(
@@ -86,7 +86,8 @@ class Evaluation:
         worst = wrong[np.argsort(-confidence[wrong], kind="stable")][:MISTAKES_SHOWN]
         rows = max(1, -(-len(worst) // 6))
         figure = Figure((11, 2.1 * rows + 0.4), dpi=110, layout="constrained")
-        figure.suptitle(f"The {len(worst)} most confident of {len(wrong):,} mistakes")
+        title = f"The {len(worst)} most confident of {len(wrong):,} mistakes"
+        figure.suptitle(title if len(wrong) else "No mistakes")
         for index, (row, image) in enumerate(zip(worst, self.split.images[worst], strict=True), 1):
             axes = figure.add_subplot(rows, 6, index)
             axes.imshow(
