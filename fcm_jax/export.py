@@ -77,9 +77,9 @@ def _onnx(classifier: Classifier) -> bytes:
     content = model.SerializeToString()
     # The converter can get an operation wrong without saying so.
     [actual] = InferenceSession(content).run(None, {"images": images})
-    if not (error := np.abs(actual - expected).max()) <= ONNX_TOLERANCE:
+    if not (gap := np.abs(actual - expected).max()) <= ONNX_TOLERANCE:
         raise FcmError(
-            f"the ONNX model's probabilities are off by {error:.1g}, so it was not written"
+            f"the ONNX model's probabilities are off by {gap:.1g}, so it was not written"
         )
     return content
 
