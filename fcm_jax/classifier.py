@@ -28,7 +28,10 @@ MIN_FULL_BATCH = 16
 
 @dataclass(frozen=True, eq=False)
 class Classifier:
-    """`model.apply(variables, preprocessing(images), train=False)` gives its logits."""
+    """`model.apply(variables, preprocessing(images), train=False)` gives its logits.
+
+    The first prediction copies `variables` to the devices. To edit them, make a new `Classifier`.
+    """
 
     card: Card
     variables: Variables

@@ -1,6 +1,5 @@
 """Write a classifier in a format that other programs run."""
 
-import json
 from collections.abc import Callable
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from fcm_jax.classifier import Classifier
 from fcm_jax.errors import FcmError, InputError
-from fcm_jax.files import FORMAT_VERSION, replacing
+from fcm_jax.files import replacing
 from fcm_jax.models import plain_convolutions
 from fcm_jax.training.evaluation import forward
 from fcm_jax.weights import METADATA_KEY, Trained, write_weights
@@ -72,8 +71,7 @@ def _onnx(classifier: Classifier) -> bytes:
             input_names=["images"],
             output_names=["probabilities"],
         )
-    record = {"format_version": FORMAT_VERSION, **classifier.card.to_json()}
-    model.metadata_props.add(key=METADATA_KEY, value=json.dumps(record))
+    model.metadata_props.add(key=METADATA_KEY, value=classifier.card.as_metadata())
     content = model.SerializeToString()
     # The converter can get an operation wrong without saying so.
     [actual] = InferenceSession(content).run(None, {"images": images})

@@ -12,6 +12,14 @@ Table = list[Row]
 """One dict per row, which `pandas.DataFrame` takes as it is."""
 
 
+def by_depth(key: str, measured: Mapping[str, Mapping[str, Any]]) -> Table:
+    """A numbered row for each entry, with its name under `key` and its scalars as floats."""
+    return [
+        {"depth": depth, key: name, **{column: float(value) for column, value in row.items()}}
+        for depth, (name, row) in enumerate(measured.items(), 1)
+    ]
+
+
 def write_csv(file: TextIO, rows: Iterable[Mapping[str, Any]]) -> None:
     writer = csv.writer(file, lineterminator="\r\n")
     for number, row in enumerate(rows):

@@ -18,6 +18,7 @@ from fcm_jax.data.preprocessing import Preprocessing
 from fcm_jax.errors import InputError
 from fcm_jax.files import FORMAT_VERSION, check_format, replacing
 from fcm_jax.models import Network, create_model
+from fcm_jax.models.network import variable_shapes
 
 Variables = dict[str, Any]
 
@@ -46,8 +47,11 @@ class Card:
         return dict(self.model.lazy_init(jax.random.key(seed), images, train=False))
 
     def shapes(self) -> Variables:
-        images = jax.ShapeDtypeStruct((1, *self.preprocessing.input_shape), jnp.float32)
-        return jax.eval_shape(lambda x: self.model.init(jax.random.key(0), x, train=False), images)
+        return variable_shapes(self.model, self.preprocessing.input_shape)
+
+    def as_metadata(self) -> str:
+        """What an exported file stores under `METADATA_KEY`."""
+        return json.dumps({"format_version": FORMAT_VERSION, **self.to_json()})
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -79,9 +83,9 @@ def count_parameters(variables: Variables) -> int:
 
 def write_weights(path: Path, trained: Trained) -> None:
     arrays = flatten_dict(jax.tree.map(np.ascontiguousarray, trained.variables), sep="/")
-    record = {"format_version": FORMAT_VERSION, **trained.card.to_json()}
+    metadata = {METADATA_KEY: trained.card.as_metadata()}
     with replacing(path) as temporary:
-        temporary.write_bytes(safetensors.numpy.save(arrays, {METADATA_KEY: json.dumps(record)}))
+        temporary.write_bytes(safetensors.numpy.save(arrays, metadata))
 
 
 def read_weights(path: Path) -> Trained:

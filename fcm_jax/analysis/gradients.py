@@ -14,7 +14,7 @@ from fcm_jax.analysis.comparison import without_remat
 from fcm_jax.models import FCMHead, Network
 from fcm_jax.models.layers import ConvLayer
 from fcm_jax.models.probing import intercept, kernel_of, layer_name, rms
-from fcm_jax.tables import Table
+from fcm_jax.tables import Table, by_depth
 from fcm_jax.training.devices import compiler_options
 from fcm_jax.weights import Variables
 
@@ -73,10 +73,7 @@ def layer_gradients(
     `images` are the network's float input. With `train`, BatchNorm uses the batch's statistics.
     """
     measured = jax.device_get(_compiled()(model, variables, images, labels, train))
-    return [
-        {"depth": depth, "layer": name, **{column: float(value) for column, value in row.items()}}
-        for depth, (name, row) in enumerate(measured.items(), 1)
-    ]
+    return by_depth("layer", measured)
 
 
 def _nudged_loss(

@@ -11,7 +11,7 @@ from fcm_jax.analysis.comparison import without_remat
 from fcm_jax.models import Network
 from fcm_jax.models.probing import intercept, layer_name
 from fcm_jax.models.units import Unit
-from fcm_jax.tables import Table
+from fcm_jax.tables import Table, by_depth
 from fcm_jax.weights import Variables
 
 
@@ -21,10 +21,7 @@ def signal_propagation(
     """For each residual unit's output and the end of its branch: the squared channel mean and the
     channel variance, each averaged over the channels."""
     measured = jax.device_get(_measure(without_remat(model), variables, images, train))
-    return [
-        {"depth": depth, "unit": name, **{column: float(value) for column, value in row.items()}}
-        for depth, (name, row) in enumerate(measured.items(), 1)
-    ]
+    return by_depth("unit", measured)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 3))

@@ -4,10 +4,10 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from fcm_jax.models import Network, ResNet, create_model, list_models
 from fcm_jax.models.layers import Conv
+from fcm_jax.models.network import variable_shapes
 from fcm_jax.models.probing import intercept
 from fcm_jax.tables import Table
 from fcm_jax.weights import count_parameters
@@ -22,9 +22,8 @@ def measure_size(model: Network, image_size: int) -> tuple[int, int]:
         multiply_adds.append(y.size * math.prod(conv.size) * x.shape[-1] // conv.groups)
         return y
 
-    images = jax.ShapeDtypeStruct((1, image_size, image_size, 3), jnp.float32)
     with intercept(Conv, at_conv):
-        shapes = jax.eval_shape(lambda x: model.init(jax.random.key(0), x, train=False), images)
+        shapes = variable_shapes(model, (image_size, image_size, 3))
     head = (leaf.size for leaf in jax.tree.leaves(shapes["params"]["readout"]) if leaf.ndim == 2)
     return count_parameters(shapes), 2 * (sum(multiply_adds) + sum(head))
 

@@ -50,9 +50,8 @@ def main(arguments: Sequence[str]) -> int:
         sys.stdout.flush()
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except (
-        BrokenPipeError
-    ):  # Such as `| head`. Python would complain again when it flushes at exit.
+    except BrokenPipeError:
+        # Such as `| head`. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (FcmError, OSError) as error:

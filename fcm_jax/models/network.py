@@ -1,9 +1,10 @@
 """What all the networks share: a backbone, then the head."""
 
 from collections import OrderedDict
-from typing import ClassVar, Literal, NamedTuple, get_args, get_origin, get_type_hints
+from typing import Any, ClassVar, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -95,3 +96,9 @@ class Network(nn.Module, kw_only=True):
 
     def last_tap_is_output(self) -> bool:
         return False
+
+
+def variable_shapes(model: Network, image_shape: tuple[int, int, int]) -> dict[str, Any]:
+    """The tree that `init` would give for such HWC images, without computing any of it."""
+    images = jax.ShapeDtypeStruct((1, *image_shape), jnp.float32)
+    return jax.eval_shape(lambda x: model.init(jax.random.key(0), x, train=False), images)

@@ -4,11 +4,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from fcm_jax.models.network import Network
+from fcm_jax.models.network import Network, variable_shapes
 from fcm_jax.models.resnet import ResNet
 
 # From our module paths to torchvision's.
@@ -36,8 +35,7 @@ def from_torch(model: Network, state_dict: Mapping[str, Any]) -> dict[str, Any]:
     arrays = canonical_entries(state_dict)
     stem = arrays.get("conv1.weight")
     channels = stem.shape[1] if stem is not None and stem.ndim == 4 else 3
-    images = jax.ShapeDtypeStruct((1, 32, 32, channels), jnp.float32)
-    shapes = jax.eval_shape(lambda x: model.init(jax.random.key(0), x, train=False), images)
+    shapes = variable_shapes(model, (32, 32, channels))
 
     variables, problems = {}, []
     for path, like in flatten_dict(shapes).items():

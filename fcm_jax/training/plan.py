@@ -109,9 +109,8 @@ def _build_model(name: str, config: ModelConfig, source: Trained | None) -> Netw
     fields |= {key: value for key in _ARCHITECTURE if (value := getattr(config, key)) is not None}
     if config.head in ("fcm", "lean"):
         if source is None:
-            fields.setdefault(
-                "head_norm", True
-            )  # A bare sum of taps diverges at the default rates.
+            # A bare sum of taps diverges at the default rates.
+            fields.setdefault("head_norm", True)
         elif source.card.model.head == "last":
             fields["head_gates"] = True
     try:
