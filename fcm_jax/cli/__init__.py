@@ -22,8 +22,8 @@ def launch(*leading_arguments: str) -> None:
 
 
 def _silence_orbax_tracebacks() -> None:
-    """We report a failed checkpoint in a line. Orbax would log it too, and then print a traceback
-    for each of its pending reads and writes."""
+    """We report a failed checkpoint in a line. Orbax would log it too, and asyncio, which only
+    Orbax uses here, would add a traceback for each read or write that was left pending."""
 
     def report(event: "sys.UnraisableHookArgs") -> None:
         if str(event.exc_value) != "Event loop is closed":
@@ -32,7 +32,7 @@ def _silence_orbax_tracebacks() -> None:
     sys.unraisablehook = report
     logging.getLogger().addHandler(handler := logging.StreamHandler())
     handler.setLevel(logging.WARNING)
-    handler.addFilter(lambda record: "orbax" not in record.pathname)
+    handler.addFilter(lambda record: "orbax" not in record.pathname and record.name != "asyncio")
 
 
 def main(arguments: Sequence[str]) -> int:
