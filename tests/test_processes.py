@@ -103,7 +103,7 @@ def rewound(source, folder):
 @pytest.mark.parametrize("limit", [5_000, 16_000], ids=["in the log", "in the checkpoint"])
 def test_a_full_disk_leaves_the_last_checkpoint_whole(unbroken, tmp_path, limit):
     folder = rewound(unbroken, tmp_path / "run")
-    before = contents(folder / "checkpoints")
+    before = contents(folder / "checkpoints" / "100")
     process = start_training(
         folder, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
     )
@@ -111,9 +111,11 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(unbroken, tmp_path, limit)
     assert "could not write" in output
     assert ("saving step 120 failed" in output) == (limit > 5_000)
     assert "Traceback" not in output
-    assert contents(folder / "checkpoints") == before
+    assert saved(folder) == [100]
+    assert contents(folder / "checkpoints" / "100") == before
     finish(start_training(folder))
     assert_same_run(folder, unbroken)
+    assert sorted(path.name for path in (folder / "checkpoints").iterdir()) == ["100", "120"]
 
 
 SHORT = {"steps": 8, "checkpoint_every": 4, "eval_every": 4}

@@ -10,7 +10,7 @@ from helpers import ROOT, assert_identical, contents, tiny_config
 import fcm_jax
 from fcm_jax import Dataset, train
 from fcm_jax.errors import FcmError, InputError
-from fcm_jax.training import RunFolder
+from fcm_jax.training import RunFolder, checkpoints
 
 
 @pytest.fixture
@@ -78,6 +78,22 @@ def test_a_damaged_checkpoint_is_named_kept_and_passed_over(run, unfinished, dam
     assert len(list(unfinished.glob("checkpoints/120.damaged-*"))) == 1
     assert (unfinished / "notes.txt").read_text() == "mine"
     assert_identical(fcm_jax.load(unfinished).variables, fcm_jax.load(run).variables)
+
+
+def test_what_a_failed_save_leaves_is_ignored_and_then_removed(run, unfinished):
+    folder = unfinished / "checkpoints"
+    leftover = (folder / "120").rename(folder / "120.orbax-checkpoint-tmp")
+    shutil.rmtree(leftover / "ocdbt.process_0" / "d")
+    shutil.copytree(leftover, folder / "110.orbax-checkpoint-tmp")
+    train(tiny_config(unfinished))
+    assert sorted(path.name for path in folder.iterdir()) == ["100", "120"]
+    assert_identical(fcm_jax.load(unfinished).variables, fcm_jax.load(run).variables)
+    assert_identical(
+        *(
+            checkpoints.restore_latest(path / "checkpoints", set_damaged_aside=False).arrays
+            for path in (unfinished, run)
+        )
+    )
 
 
 def test_with_every_checkpoint_damaged_nothing_is_touched(unfinished):

@@ -57,6 +57,7 @@ def save(folder: Path, checkpoint: Checkpoint) -> None:
     except (OSError, ValueError, RuntimeError) as error:
         raise OSError(f"saving step {checkpoint.step} failed: {_cause(error)}") from error
     finally:
+        # After a failure, writes still in flight can bring theirs back. The next save removes it.
         for unfinished in folder.glob("*.orbax-checkpoint-tmp*"):
             shutil.rmtree(unfinished, ignore_errors=True)
     for step in saved_steps(folder)[:-KEPT]:
