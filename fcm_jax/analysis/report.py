@@ -120,6 +120,7 @@ def curves_figure(arms: dict[str, Arm]) -> Figure:
             marker = "." if metric.endswith("top1") else ""  # Evaluations may be few.
             axes.plot(*_mean_curve(runs, metric), marker=marker, **plots.line_style(index))
         axes.set(xlabel="Step", ylabel=label, yscale="log" if metric == "loss" else "linear")
+        axes.set_xlim(panels[0].get_xlim())
     plots.add_legend(figure, panels[0], list(arms))
     return figure
 
