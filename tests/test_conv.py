@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -42,6 +44,7 @@ sides = st.integers(5, 19)
 @settings(max_examples=10)
 @given(st.integers(1, 9), st.integers(1, 2), sides, sides, st.integers(1, 9), margins, margins)
 @example(37, 2, 33, 28, 8, (1, 1), (1, 1))  # Several chunks, the last of them padded.
+@example(37, 2, 33, 28, 5, (1, 1), (0, 2))  # The results fit where the operands were.
 def test_winograd_matches_lax(per_lane, lanes, height, width, channels, rows, columns):
     x, kernel = normal(per_lane * lanes, height, width, channels), normal(3, 3, channels, 5)
     options = {"window": Window(1, (rows, columns)), "lanes": lanes}
@@ -124,14 +127,37 @@ def test_the_fast_path_is_taken_on_cpu_only():
         assert "conv2d" not in str(jax.make_jaxpr(ours)(X, KERNEL))
 
 
-@pytest.mark.parametrize("window", [SAME, SAME._replace(stride=2)])
-def test_a_sharded_batch_stays_where_it_is(window):
-    x = jax.device_put(normal(32, 16, 16, 8), batch_sharding())
-    step = jax.jit(gradient(lambda x, k: conv2d(x, k, window))).lower(x, KERNEL)
+def test_working_in_place_spares_operands_that_are_needed_again():
+    x, kernel = jnp.array(normal(40, 32, 32, 32)), normal(3, 3, 32, 32) / 16
+
+    def residual(conv):
+        return jax.jit(gradient(lambda x, k: x + conv(conv(x, k), k)))(x, kernel)
+
+    assert_close(ours(x, kernel), reference(x, kernel))
+    assert_close(residual(ours), residual(reference))
+    np.testing.assert_array_equal(x, normal(40, 32, 32, 32))
+
+
+@pytest.mark.parametrize("widths", [(32, 32), (32, 40)])
+def test_inference_memory_does_not_grow_with_depth(widths):
+    def scratch_bytes(pairs):
+        x, kernels = normal(64, 32, 32, 32), [normal(3, 3, *widths), normal(3, 3, *widths[::-1])]
+        chain = jax.jit(lambda x, kernels: functools.reduce(ours, kernels * pairs, x))
+        return chain.lower(x, kernels).compile().memory_analysis().temp_size_in_bytes
+
+    assert scratch_bytes(6) < 1.2 * scratch_bytes(2)
+
+
+@pytest.mark.parametrize(
+    ("window", "width"), [(SAME, 32), (SAME, 8), (SAME._replace(stride=2), 32)]
+)
+def test_a_sharded_batch_stays_where_it_is(window, width):
+    x, kernel = jax.device_put(normal(32, 16, 16, 8), batch_sharding()), KERNEL[..., :width]
+    step = jax.jit(gradient(lambda x, k: conv2d(x, k, window))).lower(x, kernel)
     program = step.compile(compiler_options(deterministic=True))
     for collective in ("all-gather", "all-to-all", "collective-permute"):
         assert collective not in program.as_text()
-    assert_close(program(x, KERNEL), gradient(lambda x, k: reference(x, k, window))(x, KERNEL))
+    assert_close(program(x, kernel), gradient(lambda x, k: reference(x, k, window))(x, kernel))
 
 
 def test_shard_map():

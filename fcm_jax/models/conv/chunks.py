@@ -1,6 +1,7 @@
 """Work through a batch a few images at a time, so that intermediates stay in the CPU's cache."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +14,15 @@ def scan_chunks(
     lanes: int,
     size: int,
 ) -> tuple[Array, Array]:
-    """Apply `step` to chunks of `batches`; concatenate its first result and add up its second.
+    """Apply `step` to chunks of NHWC `batches`; join its first result and add up its second.
 
     The batch is cut into `lanes` equal runs, and every chunk takes at most `size` images from
     each. With one lane per device, a sharded batch therefore stays where it is. For the same
     reason the second result has a leading lane axis, which is summed only after the loop.
     Zero images fill the last chunk, so they must add nothing to the sum.
+
+    A first result with the last batch's shape and type overwrites that batch, which XLA copies
+    first only if it is needed again.
     """
     per_lane = batches[0].shape[0] // lanes
     count = -(-per_lane // size)
@@ -35,12 +39,24 @@ def scan_chunks(
         runs = chunks.reshape(count, lanes, size, *rest).swapaxes(0, 1).reshape(lanes, -1, *rest)
         return runs[:, :per_lane].reshape(-1, *rest)
 
-    def accumulate(total: Array | None, chunk: list[Array]) -> tuple[Array | None, Array | None]:
-        piece, term = step(*chunk)
-        return jax.tree.map(jnp.add, total, term), piece
+    *others, last = map(split, batches)
+    piece, term = jax.eval_shape(step, *(chunks[0] for chunks in (*others, last)))
+    in_place = piece is not None and (piece.shape, piece.dtype) == (last.shape[1:], last.dtype)
 
-    chunks = [split(batch) for batch in batches]
-    _, term = jax.eval_shape(step, *(chunk[0] for chunk in chunks))
-    zero = jax.tree.map(lambda like: jnp.zeros_like(batches[0], shape=like.shape), term)
-    total, pieces = lax.scan(accumulate, zero, chunks)
+    def room_for(like: jax.ShapeDtypeStruct) -> Array:
+        # Not zeros, as in `lax.scan`: XLA would copy those for every layer before the first runs.
+        corners = last[:, :, 0, 0, 0].astype(like.dtype)
+        return last if in_place else lax.broadcast_in_dim(corners, (count, *like.shape), (0, 1))
+
+    def advance(index: Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
+        pieces, total = carry
+        at: dict[str, Any] = {"index": index, "axis": 0, "allow_negative_indices": False}
+        sources = (*others, pieces if in_place else last)
+        piece, term = step(*(lax.dynamic_index_in_dim(x, keepdims=False, **at) for x in sources))
+        if piece is not None:
+            pieces = lax.dynamic_update_index_in_dim(pieces, piece, **at)
+        return pieces, jax.tree.map(jnp.add, total, term)
+
+    zero = jax.tree.map(lambda like: jnp.zeros_like(last, shape=like.shape), term)
+    pieces, total = lax.fori_loop(0, count, advance, (jax.tree.map(room_for, piece), zero))
     return jax.tree.map(join, pieces), jax.tree.map(lambda total: total.sum(0), total)

@@ -143,7 +143,7 @@ def _tangent_transpose(
     cotangents: Any, images: Array, kernel: Array, *tangents: Any, window: Window
 ) -> Sequence[Array | None]:
     pair = _gradients.bind(images, kernel, ad.instantiate_zeros(cotangents[0]), window=window)
-    # XLA drops the work for a gradient that nobody asked for.
+    # XLA drops what it can of the work for a gradient that nobody asked for.
     wanted = [g if ad.is_undefined_primal(t) else None for g, t in zip(pair, tangents, strict=True)]
     return [None, None, *wanted]
 
