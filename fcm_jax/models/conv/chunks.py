@@ -44,9 +44,11 @@ def scan_chunks(
     in_place = piece is not None and (piece.shape, piece.dtype) == (last.shape[1:], last.dtype)
 
     def room_for(like: jax.ShapeDtypeStruct) -> Array:
-        # Not zeros, as in `lax.scan`: XLA would copy those for every layer before the first runs.
+        if in_place:
+            return last
+        # Zeros would be copied for every layer before the first runs. This fill waits for its turn.
         corners = last[:, :, 0, 0, 0].astype(like.dtype)
-        return last if in_place else lax.broadcast_in_dim(corners, (count, *like.shape), (0, 1))
+        return lax.broadcast_in_dim(corners, (count, *like.shape), (0, 1))
 
     def advance(index: Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
         pieces, total = carry
