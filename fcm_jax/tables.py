@@ -1,6 +1,7 @@
 """Lists of rows as CSV, Markdown or a terminal table. Users' text stays text in each."""
 
 import csv
+import io
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -21,6 +22,8 @@ def by_depth(key: str, measured: Mapping[str, Mapping[str, Any]]) -> Table:
 
 
 def write_csv(file: TextIO, rows: Iterable[Mapping[str, Any]]) -> None:
+    if isinstance(file, io.TextIOWrapper):
+        file.reconfigure(newline="")  # Windows would turn each "\r\n" into "\r\r\n".
     writer = csv.writer(file, lineterminator="\r\n")
     for number, row in enumerate(rows):
         if number == 0:
@@ -29,7 +32,7 @@ def write_csv(file: TextIO, rows: Iterable[Mapping[str, Any]]) -> None:
 
 
 def save_csv(path: Path, rows: Table) -> None:
-    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+    with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
         write_csv(file, rows)
 
 
