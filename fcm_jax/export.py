@@ -9,8 +9,8 @@ import numpy as np
 
 from fcm_jax.classifier import Classifier
 from fcm_jax.errors import FcmError, InputError
-from fcm_jax.files import replacing
 from fcm_jax.models import plain_convolutions
+from fcm_jax.outputs import writing_outputs
 from fcm_jax.training.evaluation import forward
 from fcm_jax.weights import METADATA_KEY, Trained, write_weights
 
@@ -21,17 +21,18 @@ def export(classifier: Classifier, format: str, path: str | Path) -> None:
     """Write "safetensors", "onnx" or "stablehlo".
 
     The last two map uint8 images of shape (batch, *preprocessing.image_shape) to probabilities.
+    A file at `path` is replaced only if it is an earlier export in the same format.
     """
     path = Path(path).expanduser()
     if path.is_dir():
         raise InputError(f"{path} is a folder. Give the name of the file to write.")
-    if format == "safetensors":
-        return write_weights(path, Trained(classifier.card, classifier.variables))
-    if format not in _PROGRAMS:
+    if format not in ("safetensors", *_PROGRAMS):
         raise InputError(f"format must be safetensors, onnx or stablehlo, not {format!r}")
-    content = _PROGRAMS[format](classifier)
-    with replacing(path) as temporary:
-        temporary.write_bytes(content)
+    with writing_outputs(path.parent, [path.name], f"{format} export") as folder:
+        if format == "safetensors":
+            write_weights(folder / path.name, Trained(classifier.card, classifier.variables))
+        else:
+            (folder / path.name).write_bytes(_PROGRAMS[format](classifier))
 
 
 def _probabilities(classifier: Classifier) -> Callable[[jax.Array], jax.Array]:

@@ -14,10 +14,12 @@ from fcm_jax.analysis.paper import paper_result
 from fcm_jax.analysis.runs import short_names
 from fcm_jax.analysis.statistics import paired_difference
 from fcm_jax.analysis.study import DIVERGED, MANIFEST, read_manifest, run_path
+from fcm_jax.outputs import writing_outputs
 from fcm_jax.tables import Row, Table, markdown, save_csv
 from fcm_jax.training import RunFolder
 from fcm_jax.training.run_folder import CONFIG
 
+FILES = ("report.md", "results.csv", "curves.png", "index.html")
 POINTS_PER_CURVE = 100
 EXPLANATION = (
     "Accuracies are in percent: the mean over n runs, with the standard deviation between them. A "
@@ -81,9 +83,13 @@ def readable(table: Table) -> Table:
 def report(paths: Sequence[str | Path], out: str | Path) -> Path:
     """Write report.md, results.csv, curves.png and index.html, and return the last one's path."""
     arms = collect(paths)
+    with writing_outputs(out, FILES, "report") as folder:
+        _write_report(arms, folder)
+    return Path(out).expanduser() / "index.html"
+
+
+def _write_report(arms: dict[str, Arm], out: Path) -> None:
     table = results_table(arms)
-    out = Path(out).expanduser()
-    out.mkdir(parents=True, exist_ok=True)
     save_csv(out / "results.csv", table)
     curves = "Means over the runs that did not diverge, and over windows of steps."
     sections = [
@@ -99,7 +105,6 @@ def report(paths: Sequence[str | Path], out: str | Path) -> Path:
     )
     text = "\n".join(parts)
     (out / "report.md").write_text(text, encoding="utf-8", errors="backslashreplace")
-    return out / "index.html"
 
 
 def curves_figure(arms: dict[str, Arm]) -> Figure:
