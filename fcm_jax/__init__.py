@@ -1,11 +1,13 @@
 """FCM-ResNet and its baselines in JAX: train, measure gradient flow, predict and export."""
 
-import importlib
 from typing import TYPE_CHECKING, Any
+
+from fcm_jax.lazy import submodule
 
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from fcm_jax import analysis, config, data, models, training  # noqa: F401
     from fcm_jax.classifier import Classifier, load
     from fcm_jax.config import Config
     from fcm_jax.config_files import load_config
@@ -28,5 +30,5 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return submodule(__name__, name)
+    return getattr(submodule(__name__, _HOMES[name]), name)

@@ -1,9 +1,12 @@
 """Measurements of a network, each a table that `pandas.DataFrame` takes. Figures are in `plots`."""
 
+from functools import partial
+
 from fcm_jax.analysis.comparison import calibrate, matched_networks
 from fcm_jax.analysis.gradients import layer_gradients, probe
 from fcm_jax.analysis.lesions import lesions, tap_shares
 from fcm_jax.analysis.signals import signal_propagation
+from fcm_jax.lazy import submodule
 
 __all__ = [
     "calibrate",
@@ -14,3 +17,5 @@ __all__ = [
     "signal_propagation",
     "tap_shares",
 ]
+
+__getattr__ = partial(submodule, __name__)
