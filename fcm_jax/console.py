@@ -1,9 +1,14 @@
 """Status lines and progress: a bar on a terminal, plain lines in a pipe or a log."""
 
+import errno
+import io
+import os
 import sys
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Self, TextIO, TypeVar
 
 from rich import progress
@@ -15,11 +20,35 @@ SECONDS_BETWEEN_LINES = 10
 
 
 def say(message: str) -> None:
-    print(message, flush=True)
+    _print(message, sys.stdout)
 
 
 def warn(message: str) -> None:
-    print(f"warning: {message}", file=sys.stderr, flush=True)
+    _print(f"warning: {message}", sys.stderr)
+
+
+def discard(file: TextIO) -> None:
+    """Send all that is yet to be written to `file` nowhere, so that it cannot fail again."""
+    with suppress(io.UnsupportedOperation), Path(os.devnull).open("wb") as nowhere:
+        os.dup2(nowhere.fileno(), file.fileno())
+
+
+@contextmanager
+def _writing_to(file: TextIO) -> Iterator[None]:
+    """A terminal that has gone is no error. A closed pipe raises `BrokenPipeError`, once."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.EIO, errno.EPIPE, errno.EINVAL):
+            raise
+        discard(file)
+        if error.errno != errno.EIO:  # Windows reports a closed pipe as EINVAL.
+            raise BrokenPipeError(*error.args) from error
+
+
+def _print(line: str, file: TextIO) -> None:
+    with _writing_to(file):
+        print(line, file=file, flush=True)
 
 
 def clock(seconds: float) -> str:
@@ -50,7 +79,8 @@ class Progress:
 
     def __exit__(self, *_: object) -> None:
         if not self._bar.disable:
-            self._bar.stop()
+            with _writing_to(self._file):
+                self._bar.stop()
 
     def advance(self, count: int, note: str = "", show: bool = False) -> None:
         """`show` prints a plain line even if none is due."""
@@ -62,7 +92,7 @@ class Progress:
         due = now - self._last_line >= SECONDS_BETWEEN_LINES or self.done == self.total
         if self._bar.disable and (due or show):
             self._last_line = now
-            print(f"{self.label} {status}", file=self._file, flush=True)
+            _print(f"{self.label} {status}", self._file)
 
 
 def track(items: Iterable[T], label: str, total: int) -> Iterator[T]:

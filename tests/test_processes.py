@@ -1,11 +1,16 @@
 """Faults and clusters, with real processes."""
 
+import fcntl
 import os
+import pty
 import random
 import resource
 import shutil
 import signal
 import socket
+import subprocess
+import sys
+import termios
 import time
 
 import numpy as np
@@ -19,6 +24,7 @@ from fcm_jax.training import RunFolder, checkpoints
 pytestmark = pytest.mark.filterwarnings("ignore:os.fork")
 
 KILLS = int(os.environ.get("FCM_JAX_TEST_KILLS", "3"))
+ENDLESS = {"steps": 10**6, "checkpoint_every": 10**6}
 
 
 def wait_for(condition, process):
@@ -74,13 +80,12 @@ def test_a_killed_run_ends_like_an_unbroken_one(unbroken, tmp_path, seed):
     "number", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.slow)]
 )
 def test_a_signal_saves_and_exits_and_a_second_process_is_refused(tmp_path, number):
-    endless = {"steps": 10**6, "checkpoint_every": 10**6}
     process = start_training(
-        tmp_path, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), **endless
+        tmp_path, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), **ENDLESS
     )
     try:
         wait_for((tmp_path / "metrics.jsonl").exists, process)
-        assert "another process" in finish(start_training(tmp_path, **endless), 2)
+        assert "another process" in finish(start_training(tmp_path, **ENDLESS), 2)
     finally:
         process.send_signal(number)
     output = finish(process, 128 + number)
@@ -88,6 +93,61 @@ def test_a_signal_saves_and_exits_and_a_second_process_is_refused(tmp_path, numb
     assert f"saved at step {step:,}" in output
     assert "Traceback" not in output
     assert len(RunFolder(tmp_path).metrics()) == step
+
+
+@pytest.mark.slow
+def test_closing_the_terminal_saves(tmp_path):
+    window, terminal = pty.openpty()
+
+    def attach():
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+        os.setsid()
+        fcntl.ioctl(terminal, termios.TIOCSCTTY)
+        for stream in (1, 2):
+            os.dup2(terminal, stream)
+
+    process = start_training(tmp_path, preexec_fn=attach, **ENDLESS)
+    try:
+        wait_for((tmp_path / "metrics.jsonl").exists, process)
+    finally:
+        os.close(window)
+        os.close(terminal)
+    finish(process, 128 + signal.SIGHUP)
+    assert saved(tmp_path) == [len(RunFolder(tmp_path).metrics())]
+
+
+FAILING_CHECKPOINTS = """
+import resource, sys, pathlib, numpy as np
+from fcm_jax.training import checkpoints
+folder, random = pathlib.Path(sys.argv[1]), np.random.default_rng(0)
+arrays = {str(number): random.random(3000) for number in range(200)}
+for step in (1, 2):
+    checkpoints.save(folder, checkpoints.Checkpoint(step, arrays, {}))
+max(folder.glob("2/ocdbt.process_0/d/*"), key=lambda path: path.stat().st_size).write_bytes(b"")
+print(checkpoints.restore_latest(folder, set_damaged_aside=False).step)
+resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
+try:
+    checkpoints.save(folder, checkpoints.Checkpoint(3, arrays, {}))
+except OSError:
+    print("full")
+"""
+
+
+def test_failed_reads_and_writes_leave_nothing_running(tmp_path):
+    command = [sys.executable, "-c", FAILING_CHECKPOINTS, tmp_path]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
+    assert done.stdout.split() == ["1", "full"]
+    assert "Event loop is closed" not in done.stderr
+    assert ":asyncio:" not in done.stderr
+
+
+def test_documented_modules_resolve_on_first_use():
+    program = (
+        "import fcm_jax as f, sys; assert 'jax' not in sys.modules; f.config.Study; "
+        "f.models.create_model; f.data.Split; f.analysis.plots.lesions; f.training.RunFolder; "
+        "assert not any(hasattr(f, name) for name in ('__main__', 'modles', 'a.b'))"
+    )
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
 
 
 def rewound(source, folder):

@@ -2,13 +2,13 @@
 
 import argparse
 import logging
-import os
 import signal
 import sys
 from collections.abc import Sequence
 
 from fcm_jax import __version__
 from fcm_jax.cli.commands import COMMANDS
+from fcm_jax.console import discard
 from fcm_jax.errors import FcmError, InputError
 from fcm_jax.process import restart_with_huge_pages
 
@@ -17,22 +17,15 @@ def launch(*leading_arguments: str) -> None:
     """The entry point of a process that is ours to tune."""
     restart_with_huge_pages()
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    _silence_orbax_tracebacks()
+    _silence_orbax_log()
     sys.exit(main([*leading_arguments, *sys.argv[1:]]))
 
 
-def _silence_orbax_tracebacks() -> None:
-    """We report a failed checkpoint in a line. Orbax would log it too, and asyncio, which only
-    Orbax uses here, would add a traceback for each read or write that was left pending."""
-
-    def report(event: "sys.UnraisableHookArgs") -> None:
-        if str(event.exc_value) != "Event loop is closed":
-            sys.__unraisablehook__(event)
-
-    sys.unraisablehook = report
+def _silence_orbax_log() -> None:
+    """We report a failed save in a line. Orbax would log it too, with a traceback."""
     logging.getLogger().addHandler(handler := logging.StreamHandler())
     handler.setLevel(logging.WARNING)
-    handler.addFilter(lambda record: "orbax" not in record.pathname and record.name != "asyncio")
+    handler.addFilter(lambda record: "orbax" not in record.pathname)
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -52,7 +45,7 @@ def main(arguments: Sequence[str]) -> int:
         return 128 + signal.SIGINT
     except BrokenPipeError:
         # Such as `| head`. Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard(sys.stdout)
         return 141
     except (FcmError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)

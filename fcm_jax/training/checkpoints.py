@@ -15,6 +15,7 @@ from fcm_jax.errors import FcmError
 T = TypeVar("T")
 
 KEPT = 2
+UNFINISHED = ".orbax-checkpoint-tmp"
 
 
 class Checkpoint(NamedTuple):
@@ -49,20 +50,20 @@ def saved_steps(folder: Path) -> list[int]:
 
 def save(folder: Path, checkpoint: Checkpoint) -> None:
     """Older checkpoints go only after the new one is whole."""
+    from fcm_jax.training import orbax_io  # Importing Orbax takes a second.
+
     notes = {**checkpoint.notes, "crc": _checksum(checkpoint.arrays)}
-    path = folder.absolute() / str(checkpoint.step)
+    unfinished = folder / f"{checkpoint.step}{UNFINISHED}-{uuid.uuid4().hex[:6]}"
     try:
-        with _checkpointer() as checkpointer:
-            checkpointer.save(path, checkpoint.arrays, custom_metadata=notes)
+        orbax_io.write(folder / str(checkpoint.step), checkpoint.arrays, notes, unfinished)
     except (OSError, ValueError, RuntimeError) as error:
         raise OSError(f"saving step {checkpoint.step} failed: {_cause(error)}") from error
     finally:
-        # After a failure, writes still in flight can bring theirs back. The next save removes it.
-        for unfinished in folder.glob("*.orbax-checkpoint-tmp*"):
-            shutil.rmtree(unfinished, ignore_errors=True)
+        for leftover in folder.glob(f"*{UNFINISHED}*"):
+            shutil.rmtree(leftover, ignore_errors=True)
     for step in saved_steps(folder)[:-KEPT]:
         # Renamed first, so that a kill cannot leave half a checkpoint under a good name.
-        shutil.rmtree((folder / str(step)).rename(folder / f"{step}.orbax-checkpoint-tmp-old"))
+        shutil.rmtree((folder / str(step)).rename(folder / f"{step}{UNFINISHED}-old"))
 
 
 def restore_latest(folder: Path, *, set_damaged_aside: bool) -> Checkpoint | None:
@@ -72,7 +73,7 @@ def restore_latest(folder: Path, *, set_damaged_aside: bool) -> Checkpoint | Non
         path = folder / str(step)
         try:
             checkpoint = _restore(path)
-        except PermissionError:
+        except (PermissionError, FcmError):
             raise
         except Exception as error:  # Orbax and TensorStore raise many kinds for a bad file.
             warn(f"checkpoint {path} is damaged: {_cause(error)}")
@@ -88,21 +89,12 @@ def restore_latest(folder: Path, *, set_damaged_aside: bool) -> Checkpoint | Non
 
 
 def _restore(path: Path) -> Checkpoint:
-    with _checkpointer() as checkpointer:
-        notes = checkpointer.metadata(path.absolute()).custom_metadata
-        arrays = jax.tree.map(np.asarray, checkpointer.restore(path.absolute()))
+    from fcm_jax.training import orbax_io
+
+    arrays, notes = orbax_io.read(path)
     if _checksum(arrays) != notes["crc"]:
         raise ValueError("its checksum is wrong")
     return Checkpoint(int(path.name), arrays, notes)
-
-
-def _checkpointer() -> Any:
-    import orbax.checkpoint as ocp
-
-    process = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(primary_host=process, active_processes={process})
-    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
-    return ocp.Checkpointer(handler, multiprocessing_options=alone)
 
 
 def _name(path: Any) -> str:

@@ -1,12 +1,13 @@
-"""Turn Ctrl-C and SIGTERM into a request that the training loop answers after saving."""
+"""Turn a signal or a closed pipe into a request to stop, which the loop answers after saving."""
 
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+CLOSED_PIPE = 13  # SIGPIPE's number, for which Windows has no name.
 
 
 @contextmanager
@@ -19,7 +20,7 @@ def deferred_signals() -> Iterator[list[int]]:
             raise KeyboardInterrupt
         received.append(number)
 
-    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    numbers = _stop_signals() if threading.current_thread() is threading.main_thread() else ()
     previous = {number: signal.signal(number, note) for number in numbers}
     try:
         yield received
@@ -28,6 +29,24 @@ def deferred_signals() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
+def _stop_signals() -> list[int]:
+    numbers: list[int] = [signal.SIGINT, signal.SIGTERM]
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
+        numbers.append(signal.SIGHUP)
+    return numbers
+
+
+@contextmanager
+def deferred_closed_pipe(received: list[int]) -> Iterator[None]:
+    """If the block prints to a closed pipe, that joins the signals in `received`."""
+    try:
+        yield
+    except BrokenPipeError:
+        received.append(CLOSED_PIPE)
+
+
 def stop_as(number: int) -> NoReturn:
     """End the way that the signal would have."""
+    if number == CLOSED_PIPE:
+        raise BrokenPipeError("the output was closed, so the run was saved and stopped")
     raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)

@@ -3,9 +3,11 @@
 import json
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
+
+from fcm_jax.files import replacing
 
 Row = dict[str, Any]
 
@@ -15,32 +17,41 @@ TENSORBOARD = "tensorboard"
 
 
 def read_rows(path: Path) -> list[Row]:
-    """The rows of a JSON Lines log, without a last line that is still being written."""
-    return [json.loads(line) for line in _lines(path)]
+    """The rows of a JSON Lines log, without any that are torn or still being written."""
+    lines = path.read_bytes().splitlines() if path.exists() else []
+    return [row for line in lines if (row := _parse(line))]
 
 
-def _lines(path: Path) -> list[bytes]:
-    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
-    return [line for line in lines if line.endswith(b"\n")]
+def _parse(line: bytes) -> Row | None:
+    try:
+        # A torn row has no line end, so a whole one may follow it on the same line.
+        row = json.loads(line[max(line.rfind(b'{"step"'), 0) :].decode())
+    except ValueError:
+        return None
+    return row if isinstance(row, dict) and isinstance(row.get("step"), int) else None
+
+
+def _encode(rows: Iterable[Row]) -> bytes:
+    return "".join(json.dumps(row) + "\n" for row in rows).encode()
+
+
+def _rewind(path: Path, step: int) -> None:
+    kept = _encode(row for row in read_rows(path) if row["step"] <= step)
+    if path.read_bytes().startswith(kept):
+        os.truncate(path, len(kept))  # This needs no room on the disk.
+    else:
+        with replacing(path) as temporary:
+            temporary.write_bytes(kept)
 
 
 class Logs:
-    """Opening drops whatever was logged after `resumed_step`, as those steps will run again."""
+    """Opening drops torn rows, and those after `resumed_step`, as these steps will run again."""
 
     def __init__(self, folder: Path, resumed_step: int | None) -> None:
         self._folder = folder
         self._events: Any = None
         for path in filter(Path.exists, (folder / METRICS, folder / GRADIENTS)):
-            size = 0
-            for line in _lines(path):
-                if (
-                    resumed_step is None
-                    or not line.startswith(b"{")
-                    or json.loads(line)["step"] > resumed_step
-                ):
-                    break
-                size += len(line)
-            os.truncate(path, size)
+            _rewind(path, -1 if resumed_step is None else resumed_step)
 
     def add_metrics(self, rows: Sequence[Row]) -> None:
         if self._events is None:
@@ -56,8 +67,8 @@ class Logs:
             self._events.close()
 
     def _append(self, name: str, rows: Sequence[Row]) -> None:
-        with (self._folder / name).open("a", encoding="utf-8") as file:
-            file.writelines(json.dumps(row) + "\n" for row in rows)
+        with (self._folder / name).open("ab") as file:
+            file.write(_encode(rows))
             file.flush()
             os.fsync(file.fileno())  # A checkpoint must never be ahead of the logs.
 

@@ -14,7 +14,7 @@ from fcm_jax.data import Split
 from fcm_jax.errors import DivergedError
 from fcm_jax.training import checkpoints, cluster, devices, evaluation, feeds, steps
 from fcm_jax.training.gradient_log import gradient_row
-from fcm_jax.training.interrupts import deferred_signals, stop_as
+from fcm_jax.training.interrupts import deferred_closed_pipe, deferred_signals, stop_as
 from fcm_jax.training.logs import Row
 from fcm_jax.training.plan import Plan
 from fcm_jax.training.recorder import Recorder
@@ -85,19 +85,21 @@ class Loop:
             while self.step < self.recipe.steps:
                 taken = min(count, self._steps_until_due())
                 self._advance(feed, taken)
-                self._show(progress, taken, first_step)
+                with deferred_closed_pipe(signals):
+                    self._show(progress, taken, first_step)
                 self._validate()
                 self._log_gradients()
                 seconds, signal, unsaved_seconds = cluster.largest(
-                    self.timings[-1], max(signals, default=0), time.monotonic() - self.saved_at
+                    self.timings[-1], next(iter(signals), 0), time.monotonic() - self.saved_at
                 )
                 count = max(1, min(int(SECONDS_PER_CALL / seconds), steps.MAX_STEPS_PER_CALL))
                 if signal or self._checkpoint_is_due(unsaved_seconds):
                     self._save()
                 if signal:
-                    say(f"Stopped and saved at step {self.step:,}. The same command resumes.")
+                    with deferred_closed_pipe(signals):
+                        say(f"Stopped and saved at step {self.step:,}. The same command resumes.")
                     stop_as(int(signal))
-        if signal := cluster.largest(max(signals, default=0))[0]:
+        if signal := cluster.largest(next(iter(signals), 0))[0]:
             stop_as(int(signal))
 
     def score(self, variables: Variables, split: Split) -> evaluation.Score:
@@ -168,10 +170,7 @@ class Loop:
         remaining = self.timings[-1] * (self.recipe.steps - self.step)
         second_call = self.step - count == first_step + 1
         if second_call and jax.default_backend() == "cpu" and remaining > LONG_RUN_SECONDS:
-            say(
-                f"This will take about {clock(remaining)} on CPU. For an NVIDIA GPU, run "
-                'pip install "jax[cuda12]"; the same command then resumes there.'
-            )
+            say(f"This will take about {clock(remaining)} on CPU. {gpu_advice(sys.platform)}")
 
     def _validate(self) -> None:
         if not self._is_due(self.eval_every):
@@ -217,6 +216,15 @@ class Loop:
         return DivergedError(
             f"training diverged: {what} is not finite at step {step:,}. {kept} {remedy}.", step
         )
+
+
+def gpu_advice(platform: str) -> str:
+    """Only Linux has CUDA wheels. Elsewhere, pip would go back to a JAX that cannot run."""
+    if platform == "linux":
+        install = f'pip install "jax[cuda12]=={jax.__version__}"'
+        return f"For an NVIDIA GPU, run {install}; the same command then resumes there."
+    linux = "Linux or WSL 2" if platform == "win32" else "Linux"
+    return f"JAX can use an NVIDIA GPU under {linux}, and the run folder resumes there."
 
 
 def _fits(split: Split) -> bool:
