@@ -142,6 +142,30 @@ def test_a_cifar10_batch_cut_between_records_is_refused(tmp_path):
         load_dataset(DataConfig("cifar10", tmp_path))
 
 
+def zeroed(content, start, length):
+    return content[:start] + bytes(length) + content[start + length :]
+
+
+@pytest.mark.parametrize(("label_bytes", "classes"), [(1, 10), (2, 100)])
+@given(st.integers(0, 20_000), st.integers(4096, 10_000))
+def test_zeros_in_a_cifar_file_are_refused(scratch, label_bytes, classes, start, length):
+    content = (bytes([7] * label_bytes) + RECORD[2:]) * 10
+    with pytest.raises(InputError, match=r"zeroed\.bin is damaged: part of it is all zeros"):
+        read_cifar(scratch("zeroed.bin", zeroed(content, start, length)), label_bytes, classes)
+
+
+@pytest.mark.parametrize("shape", [(20, 28, 28), (10_000,)], ids=["images", "labels"])
+def test_zeros_in_an_idx_file_are_refused_but_sorted_labels_are_not(scratch, shape):
+    header = struct.pack(f">{1 + len(shape)}I", 0x800 + len(shape), *shape)
+    values = (np.arange(np.prod(shape)) // 1000).astype(np.uint8)
+    assert read_idx(scratch("whole", header + values.tobytes()), len(shape)).shape == shape
+    for start, length in ((5000, 4096), (0, values.size)):
+        with pytest.raises(InputError, match="all zeros"):
+            read_idx(
+                scratch("zeroed", header + zeroed(values.tobytes(), start, length)), len(shape)
+            )
+
+
 @pytest.mark.parametrize(
     ("name", "examples", "mean", "std"),
     [

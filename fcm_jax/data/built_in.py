@@ -1,5 +1,6 @@
 """The digits, MNIST, CIFAR-10 and CIFAR-100."""
 
+import statistics
 import tarfile
 import zlib
 from pathlib import Path
@@ -87,7 +88,8 @@ def load_digits() -> Dataset:
 
     digits = datasets.load_digits()
     images = np.round(digits.images * (255 / 16)).astype(np.uint8)
-    return Dataset.from_arrays((images, digits.target), class_names=DIGIT_NAMES)
+    train, test = Split(images[..., None], digits.target.astype(np.int64)).hold_out(359, seed=0)
+    return Dataset(train, test, DIGIT_NAMES)
 
 
 def load_mnist(root: Path) -> Dataset:
@@ -113,10 +115,11 @@ def load_cifar(cifar: Cifar, root: Path) -> Dataset:
     if len(names) != cifar.classes:
         raise damaged(folder / cifar.names_file, f"it has {len(names)} names, not {cifar.classes}")
     paths = [folder / name for name in (*cifar.train_files, cifar.test_file)]
+    sizes = {path: path.stat().st_size for path in paths}
+    usual = statistics.mode(sizes.values())
+    if len(cifar.train_files) > 1 and (odd := [path for path in paths if sizes[path] != usual]):
+        raise damaged(odd[0], f"it has {sizes[odd[0]]:,} bytes, and the other batches {usual:,}")
     *parts, test = (read_cifar(path, cifar.label_bytes, cifar.classes) for path in paths)
-    if len(parts) > 1 and len({len(part) for part in (*parts, test)}) > 1:
-        shortest = min(paths, key=lambda path: path.stat().st_size)
-        raise damaged(shortest, "it is shorter than the other batches")
     images = np.concatenate([part.images for part in parts])
     dataset = Dataset(Split(images, np.concatenate([part.labels for part in parts])), test, names)
     _note_unofficial_size(dataset, folder, 50_000)

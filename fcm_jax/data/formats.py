@@ -13,6 +13,8 @@ from fcm_jax.errors import InputError
 
 MAX_FILE_BYTES = 2**30
 CIFAR_PIXELS = 3 * 32 * 32
+SECTOR_BYTES = 512
+MAX_ZERO_LABELS = 128
 
 
 def read_idx(path: Path, dimensions: int) -> np.ndarray:
@@ -30,7 +32,12 @@ def read_idx(path: Path, dimensions: int) -> np.ndarray:
                 raise ValueError(f"it does not hold the {size:,} bytes that its header promises")
     except (ValueError, EOFError, struct.error, gzip.BadGzipFile, zlib.error) as error:
         raise damaged(path, error) from error
-    return np.frombuffer(content, np.uint8).reshape(shape)
+    array = np.frombuffer(content, np.uint8).reshape(shape)
+    if dimensions > 1:
+        _refuse_zeros(path, content, max(2 * array[0].size, SECTOR_BYTES))
+    elif not (array.any() and (array[:-1] <= array[1:]).all()):  # Sorted labels start with zeros.
+        _refuse_zeros(path, content, MAX_ZERO_LABELS)
+    return array
 
 
 def read_cifar(path: Path, label_bytes: int, classes: int) -> Split:
@@ -38,12 +45,20 @@ def read_cifar(path: Path, label_bytes: int, classes: int) -> Split:
     size, record = path.stat().st_size, label_bytes + CIFAR_PIXELS
     if size % record or not 0 < size <= MAX_FILE_BYTES:
         raise damaged(path, f"{size:,} bytes is not a plausible number of {record:,}-byte records")
-    records = np.fromfile(path, np.uint8).reshape(-1, record)
+    _refuse_zeros(path, content := path.read_bytes(), record)
+    records = np.frombuffer(content, np.uint8).reshape(-1, record)
     labels = records[:, label_bytes - 1].astype(np.int64)
     if labels.max() >= classes:
         raise damaged(path, f"it has label {labels.max()}, but only {classes} classes")
     planes = records[:, label_bytes:].reshape(-1, 3, 32, 32)
     return Split(np.stack([planes[:, channel] for channel in range(3)], axis=-1), labels)
+
+
+def _refuse_zeros(path: Path, content: bytes, length: int) -> None:
+    """An interrupted copy leaves zeros, which these formats would take for black images of class 0.
+    No real file has `length` of them in a row."""
+    if bytes(length) in content:
+        raise damaged(path, "part of it is all zeros, as after an interrupted download or copy")
 
 
 def damaged(path: Path, cause: object) -> InputError:
