@@ -68,8 +68,10 @@ def cell_text(value: Any) -> str:
         return f"{value:.4g}"
     if isinstance(value, int):
         return f"{value:,}"
-    # A control character in a file's name could break a row, or drive the terminal.
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], str(value))
+    # A control character in a file's name could break a row, or drive the terminal. A surrogate
+    # stands for a byte that is not UTF-8, and can be neither written nor drawn.
+    unprintable = r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]"
+    return re.sub(unprintable, lambda match: ascii(match[0])[1:-1], str(value))
 
 
 def _spreadsheet_cell(value: Any) -> Any:

@@ -9,7 +9,7 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from fcm_jax.tables import Table
+from fcm_jax.tables import Table, cell_text
 
 # Okabe and Ito's colour-blind-safe palette. Dashes tell lines apart without colour too.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -164,7 +164,7 @@ def column(table: Table, name: str) -> np.ndarray:
 
 def text(name: str) -> str:
     """Matplotlib would read what is between two dollar signs as a formula."""
-    return name.replace("$", r"\$")
+    return cell_text(name).replace("$", r"\$")
 
 
 def _positive(values: np.ndarray) -> np.ndarray:
