@@ -8,8 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fcm_jax.errors import InputError
-from fcm_jax.files import read_json, replacing, write_json
-from fcm_jax.training.run_folder import CONFIG, LOCK, OUR_NAMES
+from fcm_jax.files import replacing, write_json
+from fcm_jax.run_marks import is_run_folder, read_object
+from fcm_jax.training.run_folder import LOCK, OUR_NAMES
 
 LEDGER = ".fcm-jax-outputs.json"
 """Kept beside the outputs: for each file's name, its kind and its SHA-256."""
@@ -34,21 +35,21 @@ def writing_outputs(folder: str | Path, names: Iterable[str], kind: str) -> Iter
                 Path(staging, name).replace(temporary)
     for name in names - written.keys():
         (folder / name).unlink(missing_ok=True)
-    write_json(folder / LEDGER, _read_object(folder / LEDGER) | written)
+    write_json(folder / LEDGER, read_object(folder / LEDGER) | written)
 
 
 def refuse_run_files(path: Path) -> None:
     """Raise if `path` is, or lies in, something that a run has written or has yet to write."""
     real = Path(os.path.realpath(path))
     for part in (real, *real.parents):
-        if part.name.lower() in (*OUR_NAMES, LOCK) and _is_run(part.parent):
+        if part.name.lower() in (*OUR_NAMES, LOCK) and is_run_folder(part.parent):
             raise InputError(f"{path} belongs to the run in {part.parent}. Write somewhere else.")
 
 
 def _refuse_taken(folder: Path, names: set[str], kind: str) -> None:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file, not a folder to write in")
-    ledger, taken = _read_object(folder / LEDGER), []
+    ledger, taken = read_object(folder / LEDGER), []
     for name in sorted(names):
         refuse_run_files(path := folder / name)
         plain = path.is_file() and not path.is_symlink()
@@ -65,16 +66,3 @@ def _refuse_taken(folder: Path, names: set[str], kind: str) -> None:
 def _fingerprint(path: Path, kind: str) -> list[str]:
     with path.open("rb") as file:
         return [kind, hashlib.file_digest(file, "sha256").hexdigest()]
-
-
-def _is_run(folder: Path) -> bool:
-    return {"format_version", "card"} <= _read_object(folder / CONFIG).keys()
-
-
-def _read_object(path: Path) -> dict[str, object]:
-    """Empty unless the file holds a JSON object."""
-    try:
-        content = read_json(path)
-    except (OSError, InputError):
-        return {}
-    return content if isinstance(content, dict) else {}
