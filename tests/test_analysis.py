@@ -19,6 +19,7 @@ from helpers import (
 import fcm_jax
 from fcm_jax import analysis
 from fcm_jax.cli import main
+from fcm_jax.errors import InputError
 from fcm_jax.models import create_model
 from fcm_jax.models.layers import ConvLayer
 from fcm_jax.models.probing import intercept, layer_name
@@ -74,6 +75,23 @@ def test_the_direct_part_and_the_path_through_the_next_conv_add_up():
     assert_close(first.direct, by_tap)
 
 
+@pytest.mark.parametrize("tool", [analysis.probe, analysis.layer_gradients, analysis.lesions])
+@pytest.mark.parametrize(
+    "labels",
+    [LABELS + 5, LABELS - 1, LABELS + 2**32, LABELS[:1], LABELS[:, None], LABELS / 2],
+    ids=["past the end", "negative", "past 32 bits", "too few", "a column", "fractions"],
+)
+def test_impossible_labels_are_refused(tool, labels):
+    with pytest.raises(InputError, match="labels must be"):
+        tool(MODEL, VARIABLES, IMAGES, labels)
+
+
+def test_impossible_labels_give_no_numbers_under_jit():
+    pooled = jax.jit(lambda y: analysis.probe(MODEL, VARIABLES, IMAGES, y).pooled_gradient)
+    assert np.isfinite(pooled(LABELS)).all()
+    assert np.isnan(pooled(LABELS - 1)).all()
+
+
 def test_the_papers_claim():
     """Every conv of FCM gets gradient directly. In the baseline, no unit's first conv does."""
     direct = {}
@@ -125,7 +143,10 @@ def test_probing_changes_nothing_and_the_table_describes_the_probe():
 def test_other_networks_can_be_probed(name, layers):
     model, images = create_model(name), jax.ShapeDtypeStruct((6, 75, 75, 3), "float32")
     variables = jax.eval_shape(lambda x: model.init(jax.random.key(0), x, train=False), images)
-    assert len(analysis.probe.eval_shape(model, variables, images, LABELS).layers) == layers
+    probed = jax.eval_shape(
+        lambda *arrays: analysis.probe(model, *arrays, LABELS), variables, images
+    )
+    assert len(probed.layers) == layers
 
 
 def test_variance_grows_by_one_per_unit_at_initialisation():

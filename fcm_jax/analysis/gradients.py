@@ -11,6 +11,7 @@ import optax
 from jax import Array, lax
 
 from fcm_jax.analysis.comparison import without_remat
+from fcm_jax.analysis.labels import checked_labels
 from fcm_jax.models import FCMHead, Network
 from fcm_jax.models.layers import ConvLayer
 from fcm_jax.models.probing import intercept, kernel_of, layer_name, rms
@@ -41,11 +42,18 @@ class Probe(NamedTuple):
     pooled_gradient: Array
 
 
-@functools.partial(jax.jit, static_argnames=("model", "train"))
 def probe(
     model: Network, variables: Variables, images: Array, labels: Array, *, train: bool = True
 ) -> Probe:
     """The arrays behind `layer_gradients`, by layer in depth order."""
+    labels = checked_labels(labels, len(images), model.num_classes)
+    return _probe(model, variables, images, labels, train)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 4))
+def _probe(
+    model: Network, variables: Variables, images: Array, labels: Array, train: bool
+) -> Probe:
     run = functools.partial(_nudged_loss, without_remat(model), variables, images, labels, train)
     params = variables["params"]
     _, (_, shapes) = jax.eval_shape(run, params, {})
@@ -72,6 +80,7 @@ def layer_gradients(
 
     `images` are the network's float input. With `train`, BatchNorm uses the batch's statistics.
     """
+    labels = checked_labels(labels, len(images), model.num_classes)
     measured = jax.device_get(_compiled()(model, variables, images, labels, train))
     return by_depth("layer", measured)
 
@@ -104,6 +113,8 @@ def _nudged_loss(
             {**variables, "params": params}, images, train=train, mutable="batch_stats"
         )
     loss = optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+    # Under a caller's `jit`, bad labels cannot be refused, so they make every gradient NaN.
+    loss *= jnp.where(((labels >= 0) & (labels < model.num_classes)).all(), 1, jnp.nan)
     return loss, (logits, activations)
 
 
@@ -115,7 +126,7 @@ def _compiled() -> Any:
 def _measure(
     model: Network, variables: Variables, images: Array, labels: Array, train: bool
 ) -> Any:
-    probed = probe(model, variables, images, labels, train=train)
+    probed = _probe(model, variables, images, labels, train)
     pooled = rms(probed.pooled_gradient)
     return OrderedDict((name, _columns(layer, pooled)) for name, layer in probed.layers.items())
 

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from fcm_jax.analysis.comparison import without_remat
+from fcm_jax.analysis.labels import checked_labels
 from fcm_jax.models import Network, ResNet
 from fcm_jax.models.head import contribution
 from fcm_jax.models.layers import ConvLayer
@@ -45,6 +46,7 @@ def lesions(model: Network, variables: Variables, images: Array, labels: Array) 
     Removing a tap also removes its mean, which biases every answer the same way.
     `recentred_accuracy` puts the mean logits back, and so shows what information was lost.
     """
+    labels = checked_labels(labels, len(images), model.num_classes)
     terms = _logit_terms(model, variables, images)
     intact = sum(terms.values())
 
