@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,11 +11,12 @@ from typing import Any
 
 import jax
 import numpy as np
+from PIL import Image
 from scipy.special import softmax
 
 from fcm_jax.data import Preprocessing
 from fcm_jax.data.dataset import LazyImages, as_images
-from fcm_jax.data.images import fit_array, try_read_image
+from fcm_jax.data.images import Source, read_image, try_read_image
 from fcm_jax.errors import InputError
 from fcm_jax.models import Network
 from fcm_jax.parallel import in_groups, thread_map
@@ -37,7 +39,7 @@ class Classifier:
     variables: Variables
 
     def __repr__(self) -> str:
-        return f"Classifier({self.card.name}, {len(self.class_names)} classes)"
+        return f"Classifier({self.card.label}, {len(self.class_names)} classes)"
 
     @property
     def model(self) -> Network:
@@ -52,33 +54,50 @@ class Classifier:
         return list(self.card.class_names)
 
     def predict(self, images: Any) -> np.ndarray:
-        """Probabilities of shape (N, classes) for uint8 images of shape (N, H, W, C) or (N, H, W).
+        """Probabilities: of shape (classes,) for one image, and (N, classes) for many.
 
-        Images of another size or channel count are fitted just as image files are.
+        One image is a path, a PIL image, or a uint8 array of shape (H, W) or (H, W, C), where C is
+        1, 3 or 4. Many are a list of those, of any sizes, or an array of shape (N, H, W, C) or
+        (N, H, W). Each is fitted to the network just as the training images were.
         """
-        return softmax(self.logits(images), axis=1)
+        return softmax(self.logits(images), axis=-1)
 
     def logits(self, images: Any) -> np.ndarray:
+        if self._is_one_image(images):
+            return self.logits([images])[0]
         none = np.empty((0, len(self.class_names)), np.float32)
         return np.concatenate([none, *self.logits_by_batch(images)])
 
     def logits_by_batch(self, images: Any) -> Iterator[np.ndarray]:
-        shape = self.preprocessing.image_shape
-        if not isinstance(images, LazyImages):
-            if np.shape(images) == shape:
-                raise InputError(f"that is one image of shape {shape}. Pass a batch: image[None].")
-            images = as_images(images)
+        shape, decoding = self.preprocessing.image_shape, self.preprocessing.decoding
+        if not hasattr(images, "__array__"):
+            images = [self._as_source(image) for image in images]
+        elif not isinstance(images, LazyImages):
+            images = np.asanyarray(images)
+            if images.dtype.kind in "OU":  # Such as a table's column of paths.
+                return self.logits_by_batch(images.tolist())
+            if shape[2] == 3 and images.shape == (3, *shape[:2]):
+                raise InputError(
+                    f"an array of shape {images.shape} looks like one channels-first image. Pass "
+                    "image.transpose(1, 2, 0), or images[..., None] if they are three grey ones."
+                )
+            images = as_images(images, deep=decoding.levels is not None)
         size = self.batch_size(len(images))
-        batches = evaluation.in_batches(images, size)
-        if images.shape[1:] != shape:
-            batches = (np.stack([fit_array(image, shape) for image in batch]) for batch in batches)
-        return self._infer(batches, size)
+        if not isinstance(images, list) and images.shape[1:] == shape and images[:0].itemsize == 1:
+            return self._infer(evaluation.in_batches(images, size), size)
+        # A PIL image may be listed twice, and cannot be loaded by two threads at once.
+        apply = map if isinstance(images, list) and _has_pil_images(images) else thread_map
+        sources = (images[row] for row in range(len(images)))
+        fitted = apply(functools.partial(read_image, shape=shape, decoding=decoding), sources)
+        return self._infer(map(np.stack, in_groups(fitted, size)), size)
 
     def predict_files(self, paths: Sequence[str | Path]) -> Iterator[np.ndarray | InputError]:
         """For each file in turn, its probabilities or the reason why it cannot be read."""
         shape, size = self.preprocessing.image_shape, self.batch_size(len(paths))
-        blank = np.zeros(shape, np.uint8)
-        images = thread_map(functools.partial(try_read_image, shape=shape), paths)
+        blank, decoding = np.zeros(shape, np.uint8), self.preprocessing.decoding
+        images = thread_map(
+            functools.partial(try_read_image, shape=shape, decoding=decoding), paths
+        )
         to_run, to_report = itertools.tee(in_groups(images, size))
         batches = (np.stack([blank if isinstance(x, InputError) else x for x in g]) for g in to_run)
         for logits, group in zip(self._infer(batches, size), to_report, strict=True):
@@ -90,6 +109,26 @@ class Classifier:
         full = max(PIXELS_PER_BATCH // math.prod(self.preprocessing.input_size), MIN_FULL_BATCH)
         return 2 ** math.ceil(math.log2(max(1, min(count, full))))
 
+    def _is_one_image(self, images: Any) -> bool:
+        if isinstance(images, str | os.PathLike | bytes | Image.Image):
+            return True
+        shape: tuple[int, ...] = getattr(images, "shape", ())
+        channels = (1, 3, 4, self.preprocessing.image_shape[2])
+        return len(shape) == 2 or (len(shape) == 3 and shape[2] in channels)
+
+    def _as_source(self, image: Any) -> Source:
+        if isinstance(image, bytes | Image.Image):
+            return image
+        if isinstance(image, str | os.PathLike):
+            return os.fspath(image)
+        if np.ndim(image) not in (2, 3):
+            raise InputError(
+                "an image is a path, a PIL image or an array of shape (H, W) or (H, W, C), "
+                f"not a {type(image).__name__} of shape {np.shape(image)}"
+            )
+        deep = self.preprocessing.decoding.levels is not None
+        return as_images(np.asarray(image)[None], deep=deep)[0]
+
     def _infer(self, batches: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
         count = math.gcd(size, jax.local_device_count())
         sharding = devices.batch_sharding(jax.local_devices()[:count])
@@ -100,6 +139,10 @@ class Classifier:
     @functools.cached_property
     def _placed(self) -> dict[int, Variables]:
         return {}
+
+
+def _has_pil_images(images: list[Source]) -> bool:
+    return any(isinstance(image, Image.Image) for image in images)
 
 
 def load(source: str | Path, model_name: str | None = None) -> Classifier:

@@ -8,6 +8,8 @@ from fcm_jax.errors import InputError
 from fcm_jax.settings import Settings
 
 BUILT_IN_DATA = ("digits", "mnist", "cifar10", "cifar100")
+MAX_UNITS = 2000  # Even tracing a network takes time and memory for each unit.
+MAX_WIDTH = 2**20
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,8 @@ class ModelConfig(Settings):
         self.require(
             "freeze_backbone", self.weights or not self.freeze_backbone, "used with weights"
         )
+        self.require("units", sum(self.units or ()) <= MAX_UNITS, f"at most {MAX_UNITS:,} in all")
+        self.require("widths", max(self.widths or (0,)) <= MAX_WIDTH, f"at most {MAX_WIDTH:,} each")
 
 
 @dataclass(frozen=True)
@@ -59,9 +63,9 @@ class DataConfig(Settings):
     train_examples: int | None = None
     """Train on a stratified sample of this size."""
     validation_fraction: float = 0.0
-    """Hold out this share of the training split, and report the model that is best on it."""
+    """Hold out about this share of the training split, and report the model that is best on it."""
     test_fraction: float = 0.2
-    """Hold out this share for testing, if the source has no test split."""
+    """Hold out about this share for testing, if the source has no test split."""
     split_seed: int = 0
     """Seeds those samples. It is apart from the run's seed, so that runs share their splits."""
     crop: Literal["auto", "none", "shift", "resized"] = "auto"

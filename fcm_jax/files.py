@@ -12,12 +12,18 @@ import platformdirs
 
 from fcm_jax.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def cache_dir(purpose: str) -> Path:
     root = os.environ.get("FCM_JAX_CACHE") or platformdirs.user_cache_path("fcm-jax")
     return Path(root).expanduser() / purpose
+
+
+def canonical_path(path: str | Path) -> str:
+    """One spelling for each place: from the current directory if it is inside, which may move."""
+    resolved, here = Path(path).expanduser().resolve(), Path.cwd().resolve()
+    return (resolved.relative_to(here) if resolved.is_relative_to(here) else resolved).as_posix()
 
 
 @contextmanager

@@ -89,6 +89,7 @@ def test_a_file_saved_on_windows(tmp_path):
         ("--data.dir photos", "--data.name folder"),
         ("--model.name resnet65", "Did you mean resnet56"),
         ("--model.name inception_v3", "--data.image-size 75"),
+        ("--model.units 1000000 1 1", "at most 2,000"),
         ("--config cifar10_fcm65", "cifar10_fcm56"),
     ],
 )

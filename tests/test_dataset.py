@@ -27,6 +27,8 @@ def test_a_hold_out_is_stratified_seeded_and_disjoint():
         ((IMAGES, LABELS - 1), None, "one integer from 0"),
         ((IMAGES, np.eye(2)[LABELS]), None, "one integer from 0"),
         ((IMAGES, LABELS * 10**9), None, "class numbers"),
+        ((IMAGES, LABELS + 1), None, "must start at 0, but the lowest is 1"),
+        ((IMAGES, LABELS), None, "no class has two different images"),
         ((IMAGES, LABELS[:9]), None, "10 images but 9 labels"),
         ((IMAGES, LABELS * 0), None, "two classes"),
         ((IMAGES, LABELS), (IMAGES, LABELS * 2), "example 1 of the test split has label 2"),

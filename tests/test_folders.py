@@ -12,10 +12,12 @@ from fcm_jax.errors import InputError
 
 
 def fill(root, **shades):
-    """Each folder gets five images of its one shade."""
+    """Each folder gets five images of its one shade, which differ in their last pixel."""
     for folder, shade in shades.items():
         for number in range(5):
-            save_image(root / folder / f"{number}.png", np.full((6, 6, 3), shade, np.uint8))
+            pixels = np.full((6, 6, 3), shade, np.uint8)
+            pixels[-1, -1] += number
+            save_image(root / folder / f"{number}.png", pixels)
 
 
 def load(root, **options):
@@ -58,7 +60,7 @@ def test_an_unsplit_folder_with_clutter_and_a_class_called_train(tmp_path):
     (root / "car" / "4.png").rename(root / "car" / "no extension")
     (root / "car" / "loop").symlink_to(root / "car")
     for dataset in (load(root), load(tmp_path)):
-        assert (len(dataset.train), len(dataset.test)) == (8, 2)
+        assert len(dataset.train) + len(dataset.test) == 10
         assert shades(dataset, dataset.test) == {"car": 1, "train": 2}
 
 
@@ -76,10 +78,10 @@ def test_unreadable_files_are_all_listed_and_skipped_only_on_request(tmp_path):
 
 def test_decoding_is_reused_until_a_file_changes(tmp_path, monkeypatch):
     fill(tmp_path, a=1, b=2)
-    load(tmp_path)
+    checksums = load(tmp_path).checksums()
     with monkeypatch.context() as patch:
-        patch.delattr(decoded, "try_read_image")
-        assert len(load(tmp_path).train) == 8
+        patch.delattr(decoded, "open_picture")
+        assert load(tmp_path).checksums() == checksums
     fill(tmp_path, a=7)
     dataset = load(tmp_path)
     assert shades(dataset, dataset.train) == {"a": 7, "b": 2}
@@ -101,13 +103,15 @@ def test_a_folder_without_classes_is_explained(tmp_path):
         load(tmp_path / "loose")
 
 
-def test_a_locally_built_tfds_set(tmp_path):
+@pytest.mark.parametrize("file_format", ["array_record", "parquet"])
+def test_a_locally_built_tfds_set(tmp_path, file_format):
     tfds = pytest.importorskip("tensorflow_datasets")
     from tensorflow_datasets.core.utils import gcs_utils
 
     gcs_utils._is_gcs_disabled = True
 
     class Shades(tfds.core.GeneratorBasedBuilder):
+        name = f"shades_{file_format}"
         VERSION = tfds.core.Version("1.0.0")
 
         def _info(self):
@@ -131,10 +135,8 @@ def test_a_locally_built_tfds_set(tmp_path):
                 )
 
     options = tfds.download.DownloadConfig(try_download_gcs=False)
-    Shades(data_dir=tmp_path, file_format="array_record").download_and_prepare(
-        download_config=options
-    )
-    dataset = load_dataset(DataConfig("tfds:shades", tmp_path))
+    Shades(data_dir=tmp_path, file_format=file_format).download_and_prepare(download_config=options)
+    dataset = load_dataset(DataConfig(f"tfds:{Shades.name}", tmp_path))
     assert shades(dataset, dataset.train) == {"dark": 0, "light": 200}
     assert dataset.test.labels.tolist() == [1, 1]
     with pytest.raises(InputError, match="no data set no_such_set"):

@@ -1,4 +1,5 @@
 import json
+from pathlib import PureWindowsPath
 
 import jax
 import numpy as np
@@ -12,7 +13,7 @@ from fcm_jax.config import DataConfig
 from fcm_jax.errors import InputError
 from fcm_jax.models import create_model, from_torch
 from fcm_jax.training.plan import make_plan
-from fcm_jax.training.pretrained import SHIPPED
+from fcm_jax.training.pretrained import SHIPPED, load_trained
 from fcm_jax.weights import Trained, write_weights
 
 MODEL = create_model("resnet20", num_classes=3, units=(1,), widths=(4,))
@@ -72,6 +73,11 @@ def test_a_local_timm_file_brings_its_preprocessing(tmp_path):
     assert_close(
         preprocessing(np.full((1, 25, 25, 3), 255, np.uint8)), np.full((1, 20, 20, 3), 5.0)
     )
+
+
+def test_a_hub_name_survives_being_a_windows_path(monkeypatch):
+    monkeypatch.setattr("fcm_jax.hub.download_weights", lambda name: name)
+    assert load_trained(PureWindowsPath("timm/resnet18.a1_in1k")) == "timm/resnet18.a1_in1k"
 
 
 def test_freezing_leaves_the_backbone_bit_identical(run, tmp_path):

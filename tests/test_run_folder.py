@@ -105,19 +105,41 @@ def test_with_every_checkpoint_damaged_nothing_is_touched(unfinished):
     assert contents(unfinished) == before
 
 
+def test_the_default_folder_ignores_how_a_run_is_carried_out(tmp_path, monkeypatch, run):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(run, "source")
+    first = train(tiny_config(None, **{"model.weights": "source"}))
+    assert first.workdir.name.startswith("digits-fcm_resnet6_altered-")
+    for change in (
+        {"model.weights": "./source/", "checkpoint_every": 3},
+        {"model.weights": tmp_path / "source", "model.remat": True, "data.stream": "always"},
+    ):
+        assert train(tiny_config(None, **change)) == first
+
+    expected = fcm_jax.load(first.workdir).variables
+    Path("source").rename("archive")
+    for weights in ("source", "archive"):
+        (first.workdir / "summary.json").unlink()
+        shutil.rmtree(first.workdir / "checkpoints" / "120")
+        assert train(tiny_config(None, **{"model.weights": weights})).workdir == first.workdir
+        assert_identical(fcm_jax.load(first.workdir).variables, expected)
+    with pytest.raises(InputError, match=r"model\.weights: source there"):
+        train(tiny_config(first.workdir, **{"model.weights": first.workdir}))
+
+
 def test_a_newer_format_is_refused_by_name(copy):
     record = json.loads((copy / "config.json").read_text())
-    (copy / "config.json").write_text(json.dumps(record | {"format_version": 2}))
+    (copy / "config.json").write_text(json.dumps(record | {"format_version": 9}))
     weights = copy / "weights.safetensors"
     weights.write_bytes(
-        weights.read_bytes().replace(b'format_version\\": 1', b'format_version\\": 2')
+        weights.read_bytes().replace(b'format_version\\": 2', b'format_version\\": 9')
     )
     for action in (
         lambda: train(tiny_config(copy)),
         lambda: fcm_jax.load(copy),
         lambda: fcm_jax.load(weights),
     ):
-        with pytest.raises(InputError, match="format version 2"):
+        with pytest.raises(InputError, match="format version 9"):
             action()
 
 

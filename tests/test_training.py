@@ -12,7 +12,7 @@ from sklearn.metrics import log_loss, top_k_accuracy_score
 from tensorboardX.proto.event_pb2 import Event
 
 import fcm_jax
-from fcm_jax import Dataset, train
+from fcm_jax import Config, Dataset, train
 from fcm_jax.config import OptimizerConfig
 from fcm_jax.data import Split
 from fcm_jax.errors import DivergedError, FcmError
@@ -127,13 +127,32 @@ def test_divergence_stops_the_run_and_keeps_a_finite_checkpoint(tmp_path):
 
 def test_a_step_that_cannot_fit_is_refused_with_the_remedy(tmp_path, monkeypatch):
     monkeypatch.setattr(devices, "free_bytes_per_device", lambda: 1000)
-    with pytest.raises(FcmError, match=r"out of memory.*--model\.remat"):
+    monkeypatch.setattr("fcm_jax.training.plan.BYTES_PER_PARAMETER", 0)
+    with pytest.raises(FcmError, match=r"out of memory: a step.*--model\.remat"):
         train(tiny_config(tmp_path, **{"data.stream": "never"}))
     with (
         pytest.raises(FcmError, match=r"out of memory.*--batch-size"),
         devices.explaining_out_of_memory(),
     ):
         jnp.zeros((2**24, 2**24)).block_until_ready()
+
+
+def test_a_model_that_cannot_fit_is_refused_from_its_shapes():
+    with pytest.raises(FcmError, match=r"out of memory.* parameters.*--model\.widths"):
+        make_plan(tiny_config(None, **{"model.widths": (500_000, 500_000)}))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "label"),
+    [
+        ("fcm_resnet56", {"units": (9, 9, 9)}, "fcm_resnet56"),
+        ("fcm_resnet56", {"units": (1, 1, 1)}, "fcm_resnet8 (altered: units 1 1 1)"),
+        ("resnet50", {"units": (2, 2, 2, 2)}, "resnet26 (altered: units 2 2 2 2)"),
+        ("resnet20", {"shortcut": "none"}, "resnet20 (altered: shortcut none)"),
+    ],
+)
+def test_an_altered_model_is_named_for_what_it_is(name, changes, label):
+    assert make_plan(Config().override({"model": {"name": name, **changes}})).card.label == label
 
 
 def test_the_average_starts_as_the_mean_of_the_steps():

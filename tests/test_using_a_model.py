@@ -2,21 +2,24 @@ import csv
 import io
 import json
 import shutil
+import tracemalloc
 
 import jax
 import numpy as np
 import pytest
-from helpers import TINY, assert_identical, flags, random_variables, save_image
+from helpers import ROOT, TINY, assert_identical, flags, random_variables, save_image
 from PIL import Image
 
 import fcm_jax
 from fcm_jax import Classifier
+from fcm_jax.analysis.evaluate import Evaluation
 from fcm_jax.cli import main
-from fcm_jax.data import Preprocessing
+from fcm_jax.data import Preprocessing, Split
 from fcm_jax.errors import InputError
 from fcm_jax.export import export
 from fcm_jax.models import create_model
 from fcm_jax.training import RunFolder
+from fcm_jax.training.evaluation import judge
 from fcm_jax.weights import Card
 
 NAMES = ["=1+1", "b, $\\x$", "<b>"]
@@ -101,8 +104,71 @@ def test_predict_checks_its_input(run):
     assert classifier.predict(np.zeros((0, 8, 8), np.uint8)).shape == (0, 10)
     with pytest.raises(InputError, match="uint8"):
         classifier.predict(np.zeros((1, 8, 8, 1)))
-    with pytest.raises(InputError, match=r"image\[None\]"):
-        classifier.predict(np.zeros((8, 8, 1), np.uint8))
+    with pytest.raises(InputError, match=r"missing\.png"):
+        classifier.predict(["missing.png"])
+    with pytest.raises(InputError, match="uint8"):
+        classifier.predict([np.zeros((8, 8), np.uint16)])
+
+
+def test_predict_takes_one_image_or_many_in_any_form(run, tmp_path):
+    classifier, digits = fcm_jax.load(run), fcm_jax.load_dataset("digits").test.images[:2]
+    expected, grey = classifier.predict(digits), digits[0, ..., 0]
+    path = save_image(tmp_path / "a.png", grey)
+    wide = np.pad(grey, [(0, 0), (3, 3)], constant_values=200)
+    forms = [path, str(path), Image.open(path), grey, digits[0], wide, np.dstack([wide] * 3)]
+    forms.append(np.dstack([grey] * 3 + [grey * 0 + 255]))
+    for form in forms:
+        assert classifier.predict(form).shape == (10,)
+        np.testing.assert_allclose(classifier.predict(form), expected[0], atol=1e-5)
+    together = classifier.predict([*forms, digits[1]])
+    np.testing.assert_allclose(together, expected[[0] * len(forms) + [1]], atol=1e-5)
+    for many in (digits[..., 0], iter(digits), np.array([str(path)] * 2)):
+        assert classifier.predict(many).shape == (2, 10)
+    assert classifier.predict([]).shape == (0, 10)
+
+
+@pytest.mark.parametrize("stored", ["format1", "format2"])
+def test_weights_with_a_zeroed_block_are_refused(stored, tmp_path):
+    content = (ROOT / "tests" / "stored" / stored / "exported.safetensors").read_bytes()
+    for start in range(0, len(content), 2048):
+        damaged = content[:start] + bytes(4096) + content[start + 4096 :]
+        (tmp_path / "model").write_bytes(damaged[: len(content)])
+        with pytest.raises(InputError, match=r"damaged|not a whole"):
+            fcm_jax.load(tmp_path / "model")
+
+
+def test_the_checksum_covers_single_bits_and_the_card(run, tmp_path):
+    content = (run / "weights.safetensors").read_bytes()
+    flipped = content[:-4] + bytes([content[-4] ^ 1]) + content[-3:]
+    for damaged in (flipped, content.replace(b'\\"7\\"', b'\\"1\\"')):
+        (tmp_path / "model").write_bytes(damaged)
+        with pytest.raises(InputError, match="checksum"):
+            fcm_jax.load(tmp_path / "model")
+
+
+def test_evaluate_and_gradflow_leave_other_files_alone(run, tmp_path, capsys):
+    for name, file in (("evaluate", "per_class.csv"), ("gradflow", "index.html")):
+        (tmp_path / file).write_text("mine")
+        assert file in command(capsys, name, run, "--out", tmp_path, status=2).err
+        assert (tmp_path / file).read_text() == "mine"
+
+
+def test_thousands_of_classes_take_no_table_of_all_logits_or_all_confusions():
+    classes, random = 6000, np.random.default_rng(0)
+    labels = np.arange(classes)
+    batches = (
+        np.eye(100, classes, start, np.float32) * random.choice([-1, 1], (100, 1))
+        for start in range(0, classes, 100)
+    )
+    tracemalloc.start()
+    split = Split(np.zeros((classes, 1, 1, 1), np.uint8), labels)
+    evaluation = Evaluation(list(map(str, labels)), split, judge(batches, labels))
+    accuracy = np.mean([row["accuracy"] for row in evaluation.per_class()])
+    evaluation.confusion_figure()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert 0.45 < accuracy == evaluation.score.top1 < 0.55
+    assert peak < classes * classes * 4 / 3
 
 
 def test_safetensors_export_is_the_whole_classifier(run, tmp_path, capsys):

@@ -5,66 +5,78 @@ from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
-from scipy.special import softmax
 
 from fcm_jax.analysis.plots import text
 from fcm_jax.classifier import Classifier
-from fcm_jax.console import track
+from fcm_jax.console import track, warn
 from fcm_jax.data import Split
+from fcm_jax.errors import InputError
 from fcm_jax.files import write_json
+from fcm_jax.outputs import writing_outputs
 from fcm_jax.tables import Table, save_csv
-from fcm_jax.training.evaluation import Score, score
+from fcm_jax.training import history
+from fcm_jax.training.evaluation import Outcomes, Score, judge
 
 MAX_LABELLED_CLASSES = 100
+MAX_DRAWN_CLASSES = 500
 MISTAKES_SHOWN = 24
+FILES = ("evaluation.json", "per_class.csv", "confusion.png", "mistakes.png")
 
 
 @dataclass(frozen=True)
 class Evaluation:
+    """`split` is what was scored. `left_out` more images were not, as they were trained on."""
+
     class_names: list[str]
     split: Split
-    logits: np.ndarray
+    outcomes: Outcomes
+    left_out: int = 0
+    trusted: bool = True
 
     @property
     def score(self) -> Score:
-        return score(self.logits, self.split.labels)
+        return self.outcomes.score()
 
     def summary(self) -> dict[str, float]:
         """Top-5 is left out where it could not be anything but 1."""
-        return {
-            k: v
-            for k, v in self.score._asdict().items()
-            if k != "top5" or len(self.class_names) > 5
-        }
+        scores = self.score._asdict()
+        if len(self.class_names) <= 5:
+            del scores["top5"]
+        return scores | {"left_out": self.left_out, "trusted": self.trusted}
 
-    def confusion(self) -> np.ndarray:
-        """Counts, with true classes down the rows and predicted ones across."""
-        counts = np.zeros((len(self.class_names),) * 2, np.int32)
-        np.add.at(counts, (self.split.labels, self.logits.argmax(1)), 1)
+    def confusion(self, group: int = 1) -> np.ndarray:
+        """Counts, with true classes down the rows and predicted ones across, `group` to a cell."""
+        counts = np.zeros((-(-len(self.class_names) // group),) * 2, np.int32)
+        np.add.at(counts, (self.split.labels // group, self.outcomes.guesses // group), 1)
         return counts
 
     def per_class(self) -> Table:
-        confusion = self.confusion()
-        counts = zip(
-            self.class_names, confusion.sum(1).tolist(), confusion.diagonal().tolist(), strict=True
+        labels, classes = self.split.labels, len(self.class_names)
+        totals, rights = (
+            np.bincount(chosen, minlength=classes).tolist()
+            for chosen in (labels, labels[self.outcomes.guesses == labels])
         )
+        counts = zip(self.class_names, totals, rights, strict=True)
         return [
             {"class": name, "examples": total, "accuracy": right / total if total else None}
             for name, total, right in counts
         ]
 
     def confusion_figure(self) -> Figure:
-        counts, classes = self.confusion(), len(self.class_names)
+        classes = len(self.class_names)
+        group = -(-classes // MAX_DRAWN_CLASSES)
+        counts, end = self.confusion(group), -(-classes // group) * group - 0.5
         side = min(max(6.5, 0.16 * classes + 3), 20)
         figure = Figure((side + 1, side), dpi=110, layout="compressed")
         axes = figure.subplots()
         shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
         figure.colorbar(
-            axes.imshow(shares, cmap="Blues", vmin=0, vmax=1),
+            axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, extent=(-0.5, end, end, -0.5)),
             label="Share of the true class",
             shrink=0.7,
         )
-        axes.set(xlabel="Predicted class", ylabel="True class")
+        grouped = f", in groups of {group}" if group > 1 else ""
+        axes.set(xlabel=f"Predicted class{grouped}", ylabel=f"True class{grouped}")
         if classes <= MAX_LABELLED_CLASSES:
             names = [_short(name) for name in self.class_names]
             axes.set_xticks(range(classes), names, rotation=90)
@@ -78,10 +90,7 @@ class Evaluation:
         return figure
 
     def mistakes_figure(self) -> Figure:
-        guesses, confidence = (
-            self.logits.argmax(1),
-            softmax(self.logits.astype(np.float64), axis=1).max(1),
-        )
+        guesses, confidence = self.outcomes.guesses, self.outcomes.confidences
         wrong = np.flatnonzero(guesses != self.split.labels)
         worst = wrong[np.argsort(-confidence[wrong], kind="stable")][:MISTAKES_SHOWN]
         rows = max(1, -(-len(worst) // 6))
@@ -100,19 +109,39 @@ class Evaluation:
             axes.set_axis_off()
         return figure
 
-    def save(self, out: Path) -> None:
-        write_json(out / "evaluation.json", self.summary())
-        save_csv(out / "per_class.csv", self.per_class())
-        self.confusion_figure().savefig(out / "confusion.png")
-        self.mistakes_figure().savefig(out / "mistakes.png")
+    def save(self, out: str | Path) -> None:
+        with writing_outputs(Path(out).expanduser(), FILES, "evaluation") as folder:
+            self.write(folder)
+
+    def write(self, folder: Path) -> None:
+        summary, table, confusion, mistakes = (folder / name for name in FILES)
+        write_json(summary, self.summary())
+        save_csv(table, self.per_class())
+        self.confusion_figure().savefig(confusion)
+        self.mistakes_figure().savefig(mistakes)
 
 
 def evaluate(classifier: Classifier, split: Split) -> Evaluation:
-    """`split.labels` index the classifier's `class_names`."""
-    batches = classifier.logits_by_batch(split.images)
-    count = -(-len(split) // classifier.batch_size(len(split)))
-    logits = np.concatenate(list(track(batches, "Evaluating batches", count)))
-    return Evaluation(classifier.class_names, split, logits)
+    """Score the images that the classifier has not learned from.
+
+    `split.labels` index the classifier's `class_names`.
+    """
+    names = classifier.class_names
+    if not len(split) or len(split.images) != len(split):
+        raise InputError(f"cannot score {len(split.images)} images with {len(split)} labels")
+    if not 0 <= split.labels.min() <= split.labels.max() < len(names):
+        raise InputError(
+            f"labels must run from 0 to {len(names) - 1}, "
+            f"not from {split.labels.min()} to {split.labels.max()}"
+        )
+    learned = history.recover(classifier.card.learned)
+    scored = history.unseen(split, learned, "given")
+    batches = classifier.logits_by_batch(scored.images)
+    count = -(-len(scored) // classifier.batch_size(len(scored)))
+    outcomes = judge(track(batches, "Evaluating batches", count), scored.labels)
+    if not learned.complete:
+        warn(history.UNTRUSTED)
+    return Evaluation(names, scored, outcomes, len(split) - len(scored), learned.complete)
 
 
 def _short(name: str) -> str:

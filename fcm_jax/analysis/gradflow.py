@@ -16,11 +16,12 @@ from fcm_jax.analysis.page import Section, write_page
 from fcm_jax.analysis.runs import data_of, short_names
 from fcm_jax.analysis.signals import signal_propagation
 from fcm_jax.config import Config
-from fcm_jax.console import track
+from fcm_jax.console import track, warn
 from fcm_jax.data import Dataset, Split
 from fcm_jax.models import ResNet
+from fcm_jax.outputs import writing_outputs
 from fcm_jax.tables import Table, save_csv
-from fcm_jax.training import RunFolder
+from fcm_jax.training import RunFolder, history
 from fcm_jax.training.plan import make_plan
 from fcm_jax.training.pretrained import load_trained
 from fcm_jax.weights import Card, Variables
@@ -73,6 +74,11 @@ FIGURES: list[tuple[str, str, str, str, Callable[[Any], Any]]] = [
         plots.lesions,
     ),
 ]
+FILES = (
+    "index.html",
+    *(f"{name}.png" for name, *_ in FIGURES),
+    *dict.fromkeys(f"{kind}.csv" for *_, kind, _ in FIGURES),
+)
 
 
 @dataclass(frozen=True)
@@ -82,6 +88,7 @@ class Subject:
     dataset: Dataset
     trained: bool
     history: Table = dataclasses.field(default_factory=list)
+    left_out: int = 0
 
 
 def gradflow(
@@ -97,17 +104,28 @@ def gradflow(
 
     `config` adds its plain, residual and FCM networks at initialisation.
     """
-    subjects = {} if config is None else _at_initialisation(config)
-    for name, path in short_names(runs).items() if runs else ():
-        card, variables = load_trained(path)
-        history = RunFolder(path).gradients() if path.is_dir() else []
-        dataset = data_of(path, card, data_dir)
-        subjects[f"{name} (run)" if name in subjects else name] = Subject(
-            card, variables, dataset, True, history
-        )
     out = Path(out).expanduser()
-    out.mkdir(parents=True, exist_ok=True)
+    with writing_outputs(out, FILES, "gradient-flow report") as folder:
+        subjects = {} if config is None else _at_initialisation(config)
+        for name, path in short_names(runs).items() if runs else ():
+            subjects[f"{name} (run)" if name in subjects else name] = _trained(path, data_dir)
+        _write(subjects, folder, batch_size, test_examples)
+    return out / "index.html"
 
+
+def _trained(path: Path, data_dir: str | None) -> Subject:
+    card, variables = load_trained(path)
+    dataset = data_of(path, card, data_dir)
+    learned = history.recover(card.learned, data_dir)
+    if not learned.complete:
+        warn(f"{path}: {history.UNTRUSTED}")
+    test = history.unseen(dataset.test, learned, "test")
+    log = RunFolder(path).gradients() if path.is_dir() else []
+    left_out = len(dataset.test) - len(test)
+    return Subject(card, variables, dataclasses.replace(dataset, test=test), True, log, left_out)
+
+
+def _write(subjects: dict[str, Subject], out: Path, batch_size: int, test_examples: int) -> None:
     measured: dict[str, dict[str, Table]] = {}
     for name, subject in track(subjects.items(), "Measuring networks", len(subjects)):
         for kind, table in _measure(subject, batch_size, test_examples).items():
@@ -126,7 +144,8 @@ def gradflow(
                 )
             )
     states = (
-        f"{name} ({'trained' if s.trained else 'at initialisation'})"
+        f"{name} ({'trained' if s.trained else 'at initialisation'}"
+        + (f"; without {s.left_out:,} test images that it was trained on)" if s.left_out else ")")
         for name, s in subjects.items()
     )
     introduction = (
@@ -135,12 +154,11 @@ def gradflow(
         f"lesions use at most {test_examples} test images."
     )
     write_page(out / "index.html", "Gradient flow", introduction, sections)
-    return out / "index.html"
 
 
 def _at_initialisation(config: Config) -> dict[str, Subject]:
     plan = make_plan(config)
-    models = {plan.card.name: plan.card.model}
+    models = {plan.card.label: plan.card.model}
     if isinstance(plan.card.model, ResNet) and plan.source is None:
         models = dict(matched_networks(plan.card.model))
     plans = {

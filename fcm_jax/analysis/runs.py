@@ -1,14 +1,18 @@
 """Stored runs as the subjects of an analysis."""
 
+import dataclasses
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
+from fcm_jax.analysis.evaluate import Evaluation, evaluate
+from fcm_jax.classifier import Classifier
 from fcm_jax.config import DataConfig
 from fcm_jax.data import Dataset, load_dataset
+from fcm_jax.data.folder import load_labelled
 from fcm_jax.errors import InputError
-from fcm_jax.training import RunFolder
-from fcm_jax.training.pretrained import SHIPPED
+from fcm_jax.training import RunFolder, history
+from fcm_jax.training.pretrained import SHIPPED, load_trained
 from fcm_jax.weights import Card
 
 
@@ -17,6 +21,22 @@ def short_names(paths: Sequence[str | Path]) -> dict[str, Path]:
     parts = {Path(path).expanduser().resolve().parts: Path(path).expanduser() for path in paths}
     length = next(n for n in itertools.count(1) if len({p[-n:] for p in parts}) == len(parts))
     return {str(Path(*part[-length:])): path for part, path in parts.items()}
+
+
+def evaluate_run(
+    source: Path,
+    images: Path | None = None,
+    data_dir: str | None = None,
+    skip_unreadable: bool = False,
+) -> Evaluation:
+    """Score a stored model on a folder of class folders, or else on its own test split."""
+    card, variables = load_trained(source)
+    if images:
+        split = load_labelled(images, card.class_names, card.preprocessing, skip_unreadable)
+    else:
+        split = data_of(source, card, data_dir).test
+    learned = history.recover(card.learned, data_dir or (str(images) if images else None))
+    return evaluate(Classifier(dataclasses.replace(card, learned=learned), variables), split)
 
 
 def data_of(source: Path, card: Card, data_dir: str | None = None) -> Dataset:
@@ -28,15 +48,18 @@ def data_of(source: Path, card: Card, data_dir: str | None = None) -> Dataset:
             f"{source} does not record its data. Give its run folder, or evaluate with --images."
         )
     run = RunFolder(source)
-    config = run.config()
-    changes: dict[str, object] = {"dir": data_dir or config.data.dir}
-    if config.model.weights:  # Then the size may have come from those weights.
-        changes["image_size"] = min(card.preprocessing.input_size)
-    dataset = load_dataset(config.data.override(changes))
-    # A hold-out from changed files would mix in images that the run was trained on.
-    if dataset.test.checksum() != run.record()["checksums"]["test"]:
-        raise InputError(
-            f"the test images of {config.data.name} are not those that {source} was run with. "
-            "Point --data.dir at the originals, or evaluate on any folder of classes with --images."
+    config = run.data_config()
+    config = config.override({"dir": data_dir or config.dir})
+    dataset = load_dataset(config, card.preprocessing.decoding)
+    if renamed := sorted(set(card.class_names) ^ set(dataset.class_names)):
+        change = (
+            f"the classes of {config.name} differ, in {', '.join(map(repr, renamed[:6]))}, from"
         )
-    return dataset
+    elif dataset.test.checksum() != run.record()["checksums"]["test"]:
+        change = f"the test images of {config.name} are not"
+    else:
+        return dataset
+    raise InputError(
+        f"{change} those that {source} was run with. "
+        "Point --data.dir at the originals, or evaluate on any folder of classes with --images."
+    )

@@ -24,6 +24,7 @@ def train(arguments: Sequence[str]) -> None:
     config = parse(Config, train, arguments, CONFIG_HELP, default=default)
     tune_jax(config.batch_size // (config.cluster.processes or 1))
     from fcm_jax import training
+    from fcm_jax.training.history import describe_left_out
 
     workdir, summary = training.train(config)
     if summary:
@@ -32,30 +33,31 @@ def train(arguments: Sequence[str]) -> None:
             f"(loss {summary['test_loss']:.4f}), with the weights of step "
             f"{summary['reported_step']:,}. The run is in {workdir}"
         )
+        if left_out := summary.get("test_left_out"):
+            print(describe_left_out(left_out))
 
 
 def evaluate(arguments: Sequence[str]) -> None:
     """Score a model on its test split, class by class, and draw its mistakes."""
     given = parse(options.Evaluate, evaluate, arguments)
     tune_jax()
-    from fcm_jax.analysis.evaluate import evaluate as run_evaluation
-    from fcm_jax.analysis.runs import data_of
-    from fcm_jax.classifier import load
-    from fcm_jax.data.folder import load_labelled
+    from fcm_jax.analysis.evaluate import FILES
+    from fcm_jax.analysis.runs import evaluate_run
+    from fcm_jax.outputs import writing_outputs
+    from fcm_jax.training.history import describe_left_out
 
-    classifier = load(given.run)
-    if given.images:
-        shape = classifier.preprocessing.image_shape
-        split = load_labelled(given.images, classifier.class_names, shape, given.skip_unreadable)
-    else:
-        split = data_of(given.run, classifier.card, given.data_dir).test
-    evaluation = run_evaluation(classifier, split)
+    run = given.run.expanduser()
+    out = given.out or _unused((run if run.is_dir() else Path()) / "evaluation")
+    with writing_outputs(out.expanduser(), FILES, "evaluation") as folder:
+        evaluation = evaluate_run(run, given.images, given.data_dir, given.skip_unreadable)
+        evaluation.write(folder)
     print(aligned(evaluation.per_class()), end="\n\n")
     summary = evaluation.summary()
     top5 = f", top-5 {summary['top5']:.2%}" if "top5" in summary else ""
-    print(f"Top-1 {summary['top1']:.2%}{top5}, loss {summary['loss']:.4f} on {len(split):,} images")
-    out = given.out or _unused((given.run if given.run.is_dir() else Path()) / "evaluation")
-    evaluation.save(out)
+    scores = f"Top-1 {summary['top1']:.2%}{top5}, loss {summary['loss']:.4f}"
+    print(f"{scores} on {summary['examples']:,} images")
+    if evaluation.left_out:
+        print(describe_left_out(evaluation.left_out))
     print(f"Tables and pictures are in {out}")
 
 

@@ -1,12 +1,16 @@
 """Labelled uint8 images, in memory or on disk."""
 
+import dataclasses
+import functools
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 
+from fcm_jax.data.fingerprints import Learned, fingerprints, ranks
+from fcm_jax.data.images import DEFAULT_DECODING, Decoding
 from fcm_jax.errors import InputError
 
 BLOCK_BYTES = 2**22
@@ -37,23 +41,68 @@ Images = np.ndarray | LazyImages
 
 @dataclass(frozen=True)
 class Split:
-    """NHWC uint8 images and their class numbers."""
+    """NHWC uint8 images and their class numbers.
+
+    `originals` has the fingerprints of the files that the images were fitted from, if any.
+    """
 
     images: Images
     labels: np.ndarray
+    originals: np.ndarray | None = field(default=None, repr=False)
 
     def __len__(self) -> int:
         return len(self.labels)
 
+    @functools.cached_property
+    def fingerprints(self) -> np.ndarray:
+        """A number for each image, which its copies share."""
+        return self._pixel_fingerprints() if self.originals is None else self.originals
+
+    def as_learned(self) -> Learned:
+        """What training on this teaches: each image, both as it came and as it was fitted."""
+        fitted = self.fingerprints if self.originals is None else self._pixel_fingerprints()
+        return Learned(np.union1d(self.fingerprints, fitted))
+
+    def without(self, learned: Learned) -> "Split":
+        """The images that are fit to score a model that has learned those."""
+        seen = np.isin(self.fingerprints, learned.fingerprints)
+        return self.take(np.flatnonzero(~seen)) if seen.any() else self
+
     def take(self, rows: np.ndarray) -> "Split":
-        images = self.images
+        images, originals = self.images, None if self.originals is None else self.originals[rows]
         if type(images) is np.ndarray:
-            return Split(images[rows], self.labels[rows])
+            return Split(images[rows], self.labels[rows], originals)
         view = LazyImages(lambda inner: images[rows[inner]], (len(rows), *images.shape[1:]))
-        return Split(view, self.labels[rows])
+        return Split(view, self.labels[rows], originals)
+
+    def divide(self, fraction: float, seed: int, purpose: str) -> tuple["Split", "Split"]:
+        """The rest, and about `fraction` of the images, each chosen by its own content.
+
+        Only small classes make exceptions. One that would hold nothing out gives the image that
+        ranks first, and one that would have nothing left keeps the image that ranks last.
+        """
+        if not 0 < fraction < 1:
+            raise InputError(f"the {purpose} fraction must be between 0 and 1, not {fraction}")
+        rank = ranks(self.fingerprints, f"{purpose} {seed}")
+        first, last = np.ones(self.labels.max() + 1), np.zeros(self.labels.max() + 1)
+        np.minimum.at(first, self.labels, rank)
+        np.maximum.at(last, self.labels, rank)
+        # Going by rank instead of by row takes an image's copies along, in whatever class.
+        held = (rank < fraction) | np.isin(rank, first[first < last])
+        emptied = np.bincount(self.labels[~held], minlength=len(last)) == 0
+        held &= ~np.isin(rank, last[emptied])
+        if not held.any():
+            raise InputError(
+                f"no image can be held out for the {purpose} split, as no class has two different "
+                "images. Add images."
+            )
+        return self.take(np.flatnonzero(~held)), self.take(np.flatnonzero(held))
 
     def hold_out(self, count: int, seed: int) -> tuple["Split", "Split"]:
-        """The rest, and a stratified sample of `count`. Each class leaves an image in the rest."""
+        """The rest, and a stratified sample of `count`. Each class leaves an image in the rest.
+
+        It goes by position, so it suits only data that never changes; see `divide`.
+        """
         # NumPy promises that RandomState's numbers never change, so neither do stored runs' splits.
         random = np.random.RandomState(seed)
         order = np.lexsort((random.permutation(len(self)), self.labels))
@@ -75,12 +124,18 @@ class Split:
             crc = zlib.crc32(block.tobytes(), crc)
         return f"{'x'.join(map(str, self.images.shape))}, CRC {crc:08x}"
 
+    def _pixel_fingerprints(self) -> np.ndarray:
+        return np.concatenate([np.empty(0, np.int64), *map(fingerprints, self.blocks())])
+
 
 @dataclass(frozen=True)
 class Dataset:
     """The splits of one classification task.
 
-    `crop_fraction` is below 1 when the images are stored with a margin for cropping.
+    Attributes:
+        crop_fraction: Below 1 when the images are stored with a margin for cropping.
+        decoding: How the images were read from their files.
+        in_format1: Gives the same source as runs of format 1 had it, where that differs.
     """
 
     train: Split
@@ -88,6 +143,8 @@ class Dataset:
     class_names: tuple[str, ...]
     validation: Split | None = None
     crop_fraction: float = 1.0
+    decoding: Decoding = DEFAULT_DECODING
+    in_format1: Callable[[], "Dataset"] | None = field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         classes = len(self.class_names)
@@ -123,28 +180,35 @@ class Dataset:
     ) -> Self:
         """From (images, labels) pairs: uint8 NHWC or NHW images, and class numbers from 0.
 
-        Without `test`, a stratified `test_fraction` of `train` is held out.
+        Without `test`, about `test_fraction` of `train` is held out, chosen by content.
         """
         training = _as_split("train", *train)
-        if class_names is None:
-            if (classes := int(training.labels.max()) + 1) > max(len(training), 1000):
-                raise InputError(f"labels must be class numbers from 0, but one is {classes - 1}")
-            class_names = [str(label) for label in range(classes)]
-        if test is None:
-            training, testing = training.hold_out(round(test_fraction * len(training)), seed)
-        else:
-            testing = _as_split("test", *test)
-        return cls(training, testing, tuple(map(str, class_names)))
+        names = _numbered(training.labels) if class_names is None else tuple(map(str, class_names))
+        if test is not None:
+            return cls(training, _as_split("test", *test), names)
+        # Before dividing, so that an error about a label counts rows as the caller does.
+        whole = cls(training, training, names)
+
+        def by_position() -> Dataset:
+            return cls(*training.hold_out(round(test_fraction * len(training)), seed), names)
+
+        rest, held = training.divide(test_fraction, seed, "test")
+        return dataclasses.replace(whole, train=rest, test=held, in_format1=by_position)
+
+    def checksums(self) -> dict[str, str]:
+        return {name: split.checksum() for name, split in self.splits().items()}
 
     def splits(self) -> dict[str, Split]:
         named = {"train": self.train, "validation": self.validation, "test": self.test}
         return {name: split for name, split in named.items() if split is not None}
 
 
-def as_images(images: Any) -> np.ndarray:
-    """A uint8 NHWC array. Floats are refused, because their scale would be a guess."""
+def as_images(images: Any, *, deep: bool = False) -> np.ndarray:
+    """A uint8 NHWC array. Other types are refused, because their scale would be a guess, except
+    for 16- and 32-bit integers where a scale for `deep` images is known."""
     array = np.asanyarray(images)
-    if array.dtype != np.uint8:
+    is_deep = array.dtype.kind in "iu" and array.itemsize in (2, 4)
+    if array.dtype != np.uint8 and not (deep and is_deep):
         raise InputError(f"images must be uint8 from 0 to 255, not {array.dtype}")
     if array.ndim == 3:
         array = array[..., None]
@@ -155,6 +219,17 @@ def as_images(images: Any) -> np.ndarray:
             f"images of shape {array.shape} look channels-first. Pass images.transpose(0, 2, 3, 1)."
         )
     return array
+
+
+def _numbered(labels: np.ndarray) -> tuple[str, ...]:
+    if (classes := int(labels.max()) + 1) > max(len(labels), 1000):
+        raise InputError(f"labels must be class numbers from 0, but one is {classes - 1}")
+    if lowest := int(labels.min()):
+        raise InputError(
+            f"labels must start at 0, but the lowest is {lowest}. Pass labels - {lowest}, or give "
+            "class_names if class 0 is meant to have no training image."
+        )
+    return tuple(map(str, range(classes)))
 
 
 def _as_split(name: str, images: Any, labels: Any) -> Split:

@@ -2,22 +2,28 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from fcm_jax.config import DataConfig
 from fcm_jax.data.dataset import Dataset, Split
 from fcm_jax.data.decoded import SIZE_SAMPLE, Collection, decode_splits, load_collection
-from fcm_jax.data.images import Shape
+from fcm_jax.data.images import Decoding
 from fcm_jax.data.listing import Classes, find_splits
+from fcm_jax.data.preprocessing import Preprocessing
 from fcm_jax.errors import InputError
 
 
-def load_folder(config: DataConfig) -> Dataset:
+def load_folder(
+    config: DataConfig, decoding: Decoding, keep: Callable[[str], bool] | None = None
+) -> Dataset:
+    """`keep` chooses among the files, by path."""
     if config.dir is None:
         raise InputError("data.name folder needs --data.dir, the folder that holds the images")
     root = Path(config.dir).expanduser().absolute()
     splits = find_splits(root)
+    if keep:
+        splits = {name: kept for name in splits if (kept := _only(splits[name], keep))}
     if "train" not in splits:
         raise InputError(f"{root} has a {' and a '.join(splits)} split, but no train folder")
     class_names = tuple(splits["train"])
@@ -32,7 +38,11 @@ def load_folder(config: DataConfig) -> Dataset:
         examples=lambda: examples,
         sample=lambda: [path for path, _ in labelled["train"][::stride]],
     )
-    return load_collection(collection, config)
+    return load_collection(collection, config, decoding)
+
+
+def _only(classes: Classes, keep: Callable[[str], bool]) -> Classes:
+    return {name: kept for name in classes if (kept := list(filter(keep, classes[name])))}
 
 
 def label_files(classes: Classes, class_names: Sequence[str]) -> list[tuple[str, int]]:
@@ -60,7 +70,10 @@ def _stamp(examples: list[tuple[str, int]]) -> str:
 
 
 def load_labelled(
-    root: Path, class_names: Sequence[str], shape: Shape, skip_unreadable: bool = False
+    root: Path,
+    class_names: Sequence[str],
+    preprocessing: Preprocessing,
+    skip_unreadable: bool = False,
 ) -> Split:
     """A folder of classes to evaluate on: its test or validation split, or else all of it."""
     root = root.expanduser().absolute()
@@ -71,7 +84,8 @@ def load_labelled(
     collection = Collection(
         str(root), _stamp(examples), tuple(class_names), counts, lambda: examples
     )
-    split = decode_splits(collection, shape, skip_unreadable)[0]["test"]
+    shape, decoding = preprocessing.image_shape, preprocessing.decoding
+    split = decode_splits(collection, shape, skip_unreadable, decoding).splits["test"]
     if not len(split):
         raise InputError(f"{root} has no readable images")
     return split

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from fcm_jax.data.dataset import Split
+from fcm_jax.data.images import DEFAULT_DECODING, Decoding
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Preprocessing:
         mean: For each of the network's channels, on a scale from 0 to 1.
         std: Likewise.
         crop_fraction: The share of each side that the centre crop keeps.
+        decoding: How a file becomes such a uint8 image.
     """
 
     image_shape: tuple[int, int, int]
@@ -27,6 +29,7 @@ class Preprocessing:
     mean: tuple[float, ...]
     std: tuple[float, ...]
     crop_fraction: float = 1.0
+    decoding: Decoding = DEFAULT_DECODING
 
     @property
     def input_shape(self) -> tuple[int, int, int]:

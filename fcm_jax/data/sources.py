@@ -3,28 +3,53 @@
 import dataclasses
 from pathlib import Path
 
+import numpy as np
+
 from fcm_jax.config import DataConfig
 from fcm_jax.data import built_in
-from fcm_jax.data.dataset import Dataset
+from fcm_jax.data.dataset import Dataset, Split
+from fcm_jax.data.images import DEFAULT_DECODING, Decoding
 from fcm_jax.errors import InputError
 from fcm_jax.files import cache_dir
 
+BENCHMARKS = ("mnist", "cifar10", "cifar100")
 
-def load_dataset(config: DataConfig | str) -> Dataset:
-    """The splits that `config` describes. A name stands for that source with its defaults."""
+
+def load_dataset(config: DataConfig | str, decoding: Decoding = DEFAULT_DECODING) -> Dataset:
+    """The splits that `config` describes. A name stands for that source with its defaults.
+
+    `decoding` is that of a trained model, to read the data as the model did.
+    """
     if isinstance(config, str):
         config = DataConfig(config)
-    return resplit(_read_source(config), config)
+    dataset = _read_source(config, decoding)
+    if config.name.removeprefix("tfds:") in BENCHMARKS:
+        dataset = _with_whole_test_split(dataset)
+    return dataclasses.replace(
+        resplit(dataset, config, format1=decoding.format1),
+        in_format1=lambda: load_dataset(config, Decoding(format1=True)),
+    )
 
 
-def resplit(dataset: Dataset, config: DataConfig) -> Dataset:
+def obtain_dataset(config: DataConfig, given: Dataset | None, decoding: Decoding) -> Dataset:
+    """A run's data: what it was `given`, or else the source in `config`."""
+    if given is None:
+        return load_dataset(config, decoding)
+    if decoding.format1 and given.in_format1:
+        given = given.in_format1()
+    return resplit(given, config, format1=decoding.format1)
+
+
+def resplit(dataset: Dataset, config: DataConfig, *, format1: bool = False) -> Dataset:
     """Take the validation split and the training sample that `config` asks for."""
     train, validation = dataset.train, dataset.validation
-    if config.validation_fraction:
+    if fraction := config.validation_fraction:
         if validation is not None:
             raise InputError("the data has a validation split; leave data.validation_fraction at 0")
-        count = round(config.validation_fraction * len(train))
-        train, validation = train.hold_out(count, config.split_seed)
+        if format1:
+            train, validation = train.hold_out(round(fraction * len(train)), config.split_seed)
+        else:
+            train, validation = train.divide(fraction, config.split_seed, "validation")
     if config.train_examples is not None:
         if config.train_examples > len(train):
             raise InputError(f"data.train_examples is more than the {len(train):,} there are")
@@ -32,7 +57,18 @@ def resplit(dataset: Dataset, config: DataConfig) -> Dataset:
     return dataclasses.replace(dataset, train=train, validation=validation)
 
 
-def _read_source(config: DataConfig) -> Dataset:
+def _with_whole_test_split(dataset: Dataset) -> Dataset:
+    """A benchmark's score is comparable only if it is over every test image. So those that
+    repeat one of its own training images, as a few of CIFAR-100's do, count as other images."""
+    test = dataset.test
+    repeats = np.isin(test.fingerprints, dataset.train.fingerprints)
+    if not repeats.any():
+        return dataset
+    distinct = np.where(repeats, ~test.fingerprints, test.fingerprints)
+    return dataclasses.replace(dataset, test=Split(test.images, test.labels, distinct))
+
+
+def _read_source(config: DataConfig, decoding: Decoding) -> Dataset:
     root = Path(config.dir).expanduser() if config.dir else cache_dir("data")
     match config.name:
         case "digits":
@@ -51,8 +87,8 @@ def _read_source(config: DataConfig) -> Dataset:
         case "folder":
             from fcm_jax.data.folder import load_folder
 
-            return load_folder(config)
+            return load_folder(config, decoding)
         case _:
             from fcm_jax.data.tfds import load_tfds
 
-            return load_tfds(config)
+            return load_tfds(config, decoding)

@@ -1,5 +1,6 @@
 """A data set from tensorflow-datasets."""
 
+import importlib.util
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,20 +9,22 @@ from typing import Any
 from fcm_jax.config import DataConfig
 from fcm_jax.data.dataset import Dataset
 from fcm_jax.data.decoded import SIZE_SAMPLE, Collection, load_collection
-from fcm_jax.data.listing import SPLIT_NAMES
+from fcm_jax.data.images import Decoding
+from fcm_jax.data.split_names import SPLIT_NAMES
 from fcm_jax.errors import FcmError, InputError
 
 RECORDS_PER_READ = 256
 
 
-def load_tfds(config: DataConfig) -> Dataset:
+def load_tfds(config: DataConfig, decoding: Decoding) -> Dataset:
     try:
-        return load_collection(_collection(config), config)
+        return load_collection(_collection(config), config, decoding)
     except ImportError as error:
         if "tensorflow_datasets" in str(error) or "importlib_resources" in str(error):
             remedy = 'the tfds extra: pip install ".[tfds]" in the fcm-jax checkout'
         elif "tensorflow" in str(error).lower():
-            remedy = "TensorFlow, to prepare or read this set: pip install tensorflow-cpu"
+            # The smaller tensorflow-cpu has no build for Apple Silicon or for Linux on ARM.
+            remedy = "TensorFlow, to prepare or read this set: pip install tensorflow"
         else:
             remedy = f"another package: {error}"
         raise FcmError(f"{config.name} needs {remedy}") from error
@@ -77,7 +80,9 @@ def _prepared(name: str, folder: str | None) -> Any:
         raise InputError(
             f"TFDS has no data set {name}, and none is prepared in {folder or 'its folder'}"
         ) from error
-    builder = tfds.builder(name, data_dir=folder, file_format="array_record", try_gcs=False)
+    # Parquet is read whole into memory, but array_record has no build for Windows.
+    file_format = "array_record" if importlib.util.find_spec("array_record") else "parquet"
+    builder = tfds.builder(name, data_dir=folder, file_format=file_format, try_gcs=False)
     builder.download_and_prepare()
     return builder
 

@@ -27,10 +27,39 @@ class Score(NamedTuple):
     examples: int
 
 
+class Outcomes(NamedTuple):
+    """For each image: its class, the guess and its probability, the true class's place from 0,
+    and the cross-entropy."""
+
+    labels: np.ndarray
+    guesses: np.ndarray
+    confidences: np.ndarray
+    places: np.ndarray
+    losses: np.ndarray
+
+    def score(self) -> Score:
+        means = (float(x.mean()) for x in (self.places < 1, self.places < 5, self.losses))
+        return Score(next(means), next(means), next(means), len(self.labels))
+
+
+def judge(batches: Iterable[np.ndarray], labels: np.ndarray) -> Outcomes:
+    """From logits a batch at a time, as all of them together grow with images times classes."""
+    parts, start = [], 0
+    for logits in batches:
+        truth, start = labels[start : start + len(logits), None], start + len(logits)
+        log_shares = log_softmax(logits.astype(np.float64), axis=1)
+        true_logits = np.take_along_axis(logits, truth, 1)
+        # A tie goes to the earlier class, as it does in `argmax`.
+        behind = np.where(
+            np.arange(logits.shape[1]) < truth, logits < true_logits, logits <= true_logits
+        )
+        places, losses = (~behind).sum(1), -np.take_along_axis(log_shares, truth, 1)[:, 0]
+        parts.append((logits.argmax(1), np.exp(log_shares.max(1)), places, losses))
+    return Outcomes(labels, *map(np.concatenate, zip(*parts, strict=True)))
+
+
 def score(logits: np.ndarray, labels: np.ndarray) -> Score:
-    hits = np.argsort(-logits, axis=1, kind="stable")[:, :5] == labels[:, None]
-    loss = -log_softmax(logits.astype(np.float64), axis=1)[np.arange(len(labels)), labels].mean()
-    return Score(float(hits[:, 0].mean()), float(hits.any(1).mean()), float(loss), len(labels))
+    return judge([logits], labels).score()
 
 
 def forward(card: Card, variables: Variables, images: jax.Array) -> Any:

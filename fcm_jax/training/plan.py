@@ -6,27 +6,33 @@ from typing import Any
 
 import jax
 
-from fcm_jax.config import Config, ModelConfig
-from fcm_jax.data import Dataset, Preprocessing, load_dataset
+from fcm_jax.config import Config, DataConfig, ModelConfig
+from fcm_jax.data import Dataset, Preprocessing
 from fcm_jax.data.augment import Augmentation
+from fcm_jax.data.images import Decoding
 from fcm_jax.data.preprocessing import channel_statistics
-from fcm_jax.data.sources import resplit
-from fcm_jax.errors import InputError
-from fcm_jax.models import Network, create_model
-from fcm_jax.training.devices import compute_dtype
+from fcm_jax.data.sources import obtain_dataset
+from fcm_jax.errors import FcmError, InputError
+from fcm_jax.models import Network, ResNet, create_model
+from fcm_jax.training import devices
 from fcm_jax.training.optimizer import DEFAULT_RATES
 from fcm_jax.training.pretrained import load_trained, transfer
+from fcm_jax.training.resuming import Earlier
 from fcm_jax.training.steps import Recipe
-from fcm_jax.weights import Card, Trained, Variables
+from fcm_jax.weights import Card, Trained, Variables, count_parameters
 
 DEFAULT_MODEL = "fcm_resnet20"
 FINE_TUNING_RATE_SHARE = 0.1
+BYTES_PER_PARAMETER = 20  # float32: itself, its gradient, its momentum, and two in a checkpoint.
 _ARCHITECTURE = ("head", "head_norm", "units", "widths", "unit", "downsample", "shortcut", "tap")
 
 
 @dataclass(frozen=True)
 class Plan:
-    """A config, resolved against its data and its starting weights."""
+    """A config, resolved against its data and its starting weights.
+
+    `source` is None if there are none, and for a run that is already past needing them.
+    """
 
     config: Config
     dataset: Dataset
@@ -50,11 +56,12 @@ class Plan:
                 f"devices. Use --batch-size {config.batch_size - remainder + jax.device_count()}."
             )
         optimizer = config.optimizer
-        if optimizer.learning_rate is None and self.source and not config.model.freeze_backbone:
+        fine_tuning = config.model.weights and not config.model.freeze_backbone
+        if optimizer.learning_rate is None and fine_tuning:
             rate = FINE_TUNING_RATE_SHARE * DEFAULT_RATES[optimizer.name]
             optimizer = dataclasses.replace(optimizer, learning_rate=rate)
         execution: dict[str, Any] = {"remat": True} if config.model.remat else {}
-        dtype = compute_dtype(config.precision, jax.local_devices()[0])
+        dtype = devices.compute_dtype(config.precision, jax.local_devices()[0])
         return Recipe(
             self.card.model.clone(dtype=dtype, **execution),
             self._augmentation(),
@@ -76,16 +83,28 @@ class Plan:
         return Augmentation(self.card.preprocessing, crop, flip, data.cutout)
 
 
-def make_plan(config: Config, dataset: Dataset | None = None) -> Plan:
-    """`dataset` takes the place of the source that `config.data` names."""
-    source = load_trained(config.model.weights, config.model.name) if config.model.weights else None
+def make_plan(
+    config: Config, dataset: Dataset | None = None, earlier: Earlier | None = None
+) -> Plan:
+    """`dataset` takes the place of the source that `config.data` names.
+
+    An `earlier` run keeps the network, the preprocessing and the split that it began with.
+    """
+    weights = None if earlier and earlier.has_weights else config.model.weights
+    source = load_trained(weights, config.model.name) if weights else None
+    if earlier:
+        preprocessing = earlier.card.preprocessing
+        data = _sized(config.data, earlier.card if config.model.weights else None)
+        dataset = obtain_dataset(data, dataset, preprocessing.decoding)
+        card = dataclasses.replace(earlier.card, class_names=dataset.class_names)
+        return Plan(config, dataset, card, source)
+
     name = config.model.name or (source.card.name if source else DEFAULT_MODEL)
     model = _build_model(name, config.model, source)  # Before the data, which may take a while.
 
-    data = config.data
-    if source and data.image_size is None:
-        data = dataclasses.replace(data, image_size=min(source.card.preprocessing.input_size))
-    dataset = load_dataset(data) if dataset is None else resplit(dataset, data)
+    data = _sized(config.data, source.card if source else None)
+    levels = source.card.preprocessing.decoding.levels if source else None
+    dataset = obtain_dataset(data, dataset, Decoding(levels))
 
     preprocessing = _preprocessing(dataset, data.image_size, source)
     if min(preprocessing.input_size) < model.min_size:
@@ -97,9 +116,33 @@ def make_plan(config: Config, dataset: Dataset | None = None) -> Plan:
     card = Card(
         name, model.clone(num_classes=len(dataset.class_names)), preprocessing, dataset.class_names
     )
+    _refuse_if_too_large(card)
     if source:
         transfer(source, Trained(card, card.shapes()))
     return Plan(config, dataset, card, source)
+
+
+def _sized(data: DataConfig, trained: Card | None) -> DataConfig:
+    if trained is None or data.image_size is not None:
+        return data
+    return dataclasses.replace(data, image_size=min(trained.preprocessing.input_size))
+
+
+def _refuse_if_too_large(card: Card) -> None:
+    """From shapes alone: on CPU, filling the memory gets the process killed without a word."""
+    model, free = card.model, devices.free_bytes_per_device()
+    if isinstance(model, ResNet):  # Tracing takes a second, which an upper bound usually saves.
+        width = max(*model.widths, model.stem_width or 0, *card.preprocessing.input_shape[2:])
+        bound = width * (24 * width * (sum(model.units) + 3) + model.num_classes + 1)
+        if bound * BYTES_PER_PARAMETER <= free:
+            return
+    parameters = count_parameters(card.shapes())
+    if (needed := parameters * BYTES_PER_PARAMETER) > free:
+        raise FcmError(
+            f"out of memory: {card.label} has {parameters:,} parameters, which need "
+            f"{needed / 1e9:,.1f} GB on each device to train, and {free / 1e9:.1f} GB is free. "
+            "Lower --model.widths or --model.units; --model.remat does not shrink the weights."
+        )
 
 
 def _build_model(name: str, config: ModelConfig, source: Trained | None) -> Network:
@@ -133,4 +176,6 @@ def _preprocessing(dataset: Dataset, size: int | None, source: Trained | None) -
             )
     scale = size / min(height, width) if size else dataset.crop_fraction
     input_size = (round(height * scale), round(width * scale))
-    return Preprocessing((height, width, channels), input_size, mean, std, dataset.crop_fraction)
+    levels = dataset.decoding.levels or (source and source.card.preprocessing.decoding.levels)
+    shape, decoding = (height, width, channels), Decoding(levels or None)
+    return Preprocessing(shape, input_size, mean, std, dataset.crop_fraction, decoding)

@@ -28,12 +28,18 @@ def load_trained(source: str | Path, model_name: str | None = None) -> Trained:
         return read_weights(path) if ours else hub.read_torch_weights(path, model_name)
     if str(source) in shipped:
         return read_weights(shipped[str(source)])
-    if re.fullmatch(r"timm/[\w.-]+", str(source)):
-        return hub.download_weights(str(source))
+    if name := hub_name(source):
+        return hub.download_weights(name)
     raise InputError(
         f"there is no run folder or weights file {source}. "
         f"Names that work too: {', '.join([*shipped, 'timm/resnet18.a1_in1k'])}"
     )
+
+
+def hub_name(source: str | Path) -> str | None:
+    """On Windows, a name that has passed through a `Path` has a backslash for its slash."""
+    match = re.fullmatch(r"timm[/\\]([\w.-]+)", str(source))
+    return f"timm/{match[1]}" if match and not Path(source).exists() else None
 
 
 def transfer(source: Trained, target: Trained) -> Variables:
@@ -48,7 +54,7 @@ def transfer(source: Trained, target: Trained) -> Variables:
 
     if misfits := sorted({name for name, _ in backbone(old) ^ backbone(new)}):
         raise InputError(
-            f"the weights are for {source.card.name} and do not fit {target.card.name} as "
+            f"the weights are for {source.card.label} and do not fit {target.card.label} as "
             f"configured: {len(misfits)} arrays differ, such as {misfits[0]}"
         )
     if source.card.class_names != target.card.class_names:

@@ -12,11 +12,12 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import numpy as np
 
 from fcm_jax import __version__
 from fcm_jax.config import Config
 from fcm_jax.errors import FcmError, InputError
-from fcm_jax.files import FORMAT_VERSION, write_json
+from fcm_jax.files import FORMAT_VERSION, replacing, write_json
 from fcm_jax.training import checkpoints, run_folder
 from fcm_jax.training.cluster import leader_only
 from fcm_jax.training.devices import describe_devices
@@ -34,7 +35,9 @@ class Recorder(ExitStack):
         self._folder = RunFolder(path)
 
     @leader_only
-    def claim(self, config: Config, card: Card, checksums: dict[str, str]) -> dict[str, Any] | None:
+    def claim(
+        self, config: Config, card: Card, checksums: dict[str, str], source: dict[str, str] | None
+    ) -> dict[str, Any] | None:
         """Make the folder this run's. Returns the summary, if the run has finished already."""
         self._refuse_foreign_files()
         with self._writing():
@@ -43,21 +46,14 @@ class Recorder(ExitStack):
                 self.enter_context(filelock.FileLock(self.path / run_folder.LOCK, timeout=0))
             except filelock.Timeout:
                 raise InputError(f"another process is already training in {self.path}") from None
-            if self._has_progress():
-                self._folder.refuse_if_other(config, checksums)
-                return self._folder.summary()
-            if config.data.dir:  # So that `evaluate` finds the data from any directory.
-                config = config.override(
-                    {"data.dir": Path(config.data.dir).expanduser().absolute()}
-                )
-            record = {
-                "format_version": FORMAT_VERSION,
-                **dataclasses.asdict(config),
-                "checksums": checksums,
-                "environment": _environment(),
-                "card": card.to_json(),
-            }
-            write_json(self.path / run_folder.CONFIG, record)
+            if self._folder.has_progress():
+                self._folder.refuse_if_other(config, checksums, card.class_names)
+                if summary := self._folder.summary():
+                    return summary
+            else:
+                self._write_record(config, card, checksums, source)
+            with replacing(self.path / run_folder.LEARNED) as temporary, temporary.open("wb") as f:
+                np.savez(f, fingerprints=card.learned.fingerprints, complete=card.learned.complete)
         return None
 
     @leader_only
@@ -115,12 +111,20 @@ class Recorder(ExitStack):
                 "which a run would overwrite. Choose another --workdir."
             )
 
-    def _has_progress(self) -> bool:
-        return any(
-            (self.path / name).exists()
-            for name in run_folder.OUR_NAMES
-            if name != run_folder.CONFIG
-        )
+    def _write_record(
+        self, config: Config, card: Card, checksums: dict[str, str], source: dict[str, str] | None
+    ) -> None:
+        if config.data.dir:  # So that `evaluate` finds the data from any directory.
+            config = config.override({"data.dir": Path(config.data.dir).expanduser().absolute()})
+        record = {
+            "format_version": FORMAT_VERSION,
+            **dataclasses.asdict(config),
+            "checksums": checksums,
+            "source": source,
+            "environment": _environment(),
+            "card": card.to_json(),
+        }
+        write_json(self.path / run_folder.CONFIG, record)
 
 
 def _environment() -> dict[str, Any]:

@@ -2,42 +2,68 @@
 
 import dataclasses
 import hashlib
+import itertools
 import json
 import re
 import shlex
+import zipfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from flax.traverse_util import unflatten_dict
 
-from fcm_jax.config import OPERATIONAL, Config
+from fcm_jax.config import OPERATIONAL, Config, DataConfig
+from fcm_jax.data.fingerprints import Learned
 from fcm_jax.errors import InputError
-from fcm_jax.files import check_format, read_json
+from fcm_jax.files import canonical_path, check_format, read_json
 from fcm_jax.training import checkpoints, logs
-from fcm_jax.weights import Card, Trained, read_weights
+from fcm_jax.weights import Card, Trained, Variables, read_weights
 
 CONFIG = "config.json"
 SUMMARY = "summary.json"
 WEIGHTS = "weights.safetensors"
 CHECKPOINTS = "checkpoints"
+LEARNED = "learned.npz"
 LOCK = ".fcm-jax.lock"
-OUR_NAMES = (CONFIG, SUMMARY, WEIGHTS, CHECKPOINTS, logs.METRICS, logs.GRADIENTS, logs.TENSORBOARD)
+RUNS = Path("runs")
+_PROGRESS = (SUMMARY, WEIGHTS, CHECKPOINTS, logs.METRICS, logs.GRADIENTS, logs.TENSORBOARD)
+OUR_NAMES = (CONFIG, LEARNED, *_PROGRESS)
 
 
 def default_workdir(config: Config, model_name: str, data_checksum: str | None = None) -> Path:
-    """A folder of its own for every set of settings, and for every array data set."""
-    defaults = Config().flatten()
-    # Leaving defaults out keeps the name when a later version adds a setting.
-    changed = {
-        name: value
-        for name, value in config.flatten().items()
-        if value != defaults[name] and not name.startswith("cluster.")
-    }
-    digest = hashlib.sha256(
-        json.dumps([changed, data_checksum], sort_keys=True).encode()
-    ).hexdigest()
-    data = "arrays" if data_checksum else re.sub(r"\W+", "_", config.data.name)
-    return Path("runs") / f"{data}-{model_name}-{digest[:10]}"
+    """A folder of its own for every result: for each set of settings, and each array data set."""
+    digest = settings_digests(config, data_checksum)[0]
+    return RUNS / f"{data_prefix(config, data_checksum is not None)}-{model_name}-{digest}"
+
+
+def data_prefix(config: Config, from_arrays: bool) -> str:
+    return "arrays" if from_arrays else re.sub(r"\W+", "_", config.data.name)
+
+
+def settings_digests(config: Config, data_checksum: str | None = None) -> tuple[str, str]:
+    """The end of a default folder's name: as it is now, and as it was in format 1."""
+    defaults, now = Config().flatten(), _identity(config)
+    # Other data is named by `data.name`, wherever it is kept.
+    if config.data.dir and config.data.name in ("folder", "digits"):
+        now["data.dir"] = canonical_path(config.data.dir)
+
+    def digest(settings: dict[str, Any]) -> str:
+        # Leaving defaults out keeps the name when a later version adds a setting.
+        changed = {name: value for name, value in settings.items() if value != defaults[name]}
+        text = json.dumps([changed, data_checksum], sort_keys=True)
+        return hashlib.sha256(text.encode()).hexdigest()[:10]
+
+    before = {k: v for k, v in config.flatten().items() if not k.startswith("cluster.")}
+    return digest(now), digest(before)
+
+
+def _identity(config: Config) -> dict[str, Any]:
+    """The settings that decide a run's result."""
+    settings = {k: v for k, v in config.flatten().items() if not k.startswith(OPERATIONAL)}
+    if config.model.weights:
+        settings["model.weights"] = canonical_path(config.model.weights)
+    return settings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,20 +85,52 @@ class RunFolder:
         names = {field.name for field in dataclasses.fields(Config)}
         return Config().override({name: record[name] for name in names & record.keys()})
 
-    def refuse_if_other(self, config: Config, checksums: dict[str, str] | None = None) -> None:
-        """Raise with the differences, if `config` or the data would give another result."""
+    def data_config(self) -> DataConfig:
+        """`config().data`, with the size that starting weights may have chosen."""
+        config = self.config()
+        if config.model.weights:
+            return config.data.override({"image_size": min(self.card().preprocessing.input_size)})
+        return config.data
 
-        def identity(config: Config, checksums: dict[str, str]) -> dict[str, Any]:
-            settings = {k: v for k, v in config.flatten().items() if not k.startswith(OPERATIONAL)}
-            return settings | {f"{split} data": checksum for split, checksum in checksums.items()}
+    def card(self) -> Card:
+        """Without what it has learned from, which `trained` adds."""
+        return Card.from_json(self.record()["card"])
 
-        stored_checksums = self.record()["checksums"]
-        stored = identity(self.config(), stored_checksums)
-        wanted = identity(config, checksums or stored_checksums)
+    def has_progress(self) -> bool:
+        return (self.path / CONFIG).exists() and any((self.path / n).exists() for n in _PROGRESS)
+
+    def has_checkpoint(self) -> bool:
+        return bool(checkpoints.saved_steps(self.path / CHECKPOINTS))
+
+    def differences(
+        self,
+        config: Config,
+        checksums: dict[str, str] | None = None,
+        class_names: tuple[str, ...] | None = None,
+    ) -> dict[str, tuple[Any, Any]]:
+        """The stored and the given value of whatever would give another result."""
+        record = self.record()
+        stored, wanted = _identity(self.config()), _identity(config)
+        if checksums:
+            stored |= {f"{split} data": value for split, value in record["checksums"].items()}
+            wanted |= {f"{split} data": value for split, value in checksums.items()}
+        if class_names:
+            pairs = itertools.zip_longest(record["card"]["class_names"], class_names)
+            renamed = ((n, pair) for n, pair in enumerate(pairs) if pair[0] != pair[1])
+            for number, pair in itertools.islice(renamed, 3):
+                stored[f"class {number}"], wanted[f"class {number}"] = map(repr, pair)
+        both = {name: (stored.get(name), wanted.get(name)) for name in stored | wanted}
+        return {name: (there, now) for name, (there, now) in both.items() if there != now}
+
+    def refuse_if_other(
+        self,
+        config: Config,
+        checksums: dict[str, str] | None = None,
+        class_names: tuple[str, ...] | None = None,
+    ) -> None:
         differences = [
-            f"  {name}: {stored.get(name)} there, {wanted.get(name)} now\n"
-            for name in stored | wanted
-            if stored.get(name) != wanted.get(name)
+            f"  {name}: {there} there, {now} now\n"
+            for name, (there, now) in self.differences(config, checksums, class_names).items()
         ]
         if differences:
             raise InputError(
@@ -90,17 +148,34 @@ class RunFolder:
     def gradients(self) -> list[logs.Row]:
         return logs.read_rows(self.path / logs.GRADIENTS)
 
+    def learned(self) -> Learned:
+        path = self.path / LEARNED
+        if self.record()["format_version"] == 1 and not path.exists():
+            return Learned(complete=False, old_run=self.path.resolve())
+        try:
+            with np.load(path) as file:
+                return Learned(file["fingerprints"], bool(file["complete"]))
+        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+            raise InputError(
+                f"{path}, the run's record of its training images, is missing or damaged: {error}"
+            ) from error
+
     def trained(self) -> Trained:
         """The reported model, or for an unfinished run the one that it would report so far."""
-        record = self.record()
+        card = self.card()
         if (self.path / WEIGHTS).exists():
-            return read_weights(self.path / WEIGHTS)
+            card, variables = read_weights(self.path / WEIGHTS)
+            if card.learned.fingerprints.size:  # Weights of format 1 have none.
+                return Trained(card, variables)
+        else:
+            variables = self._latest_variables()
+        return Trained(dataclasses.replace(card, learned=self.learned()), variables)
+
+    def _latest_variables(self) -> Variables:
         checkpoint = checkpoints.restore_latest(self.path / CHECKPOINTS, set_damaged_aside=False)
         if checkpoint is None:
             raise InputError(f"{self.path} has no checkpoint yet")
         tree = unflatten_dict(checkpoint.arrays, sep="/")
         if "best" in tree and tree["best"]["step"] > 0:
-            variables = tree["best"]["variables"]
-        else:
-            variables = tree["state"].get("average") or tree["state"]["variables"]
-        return Trained(Card.from_json(record["card"]), variables)
+            return tree["best"]["variables"]
+        return tree["state"].get("average") or tree["state"]["variables"]
