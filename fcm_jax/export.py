@@ -68,7 +68,7 @@ def _onnx(classifier: Classifier) -> bytes:
         model = to_onnx(
             _probabilities(classifier),
             [_images(classifier)],
-            model_name=classifier.card.name,
+            model_name=classifier.card.label,
             input_names=["images"],
             output_names=["probabilities"],
         )

@@ -107,7 +107,7 @@ class Loop:
         batches = evaluation.in_batches(split.images, size)
         variables = devices.place(variables, devices.replicated(self.sharding))
         logits = evaluation.infer(self.plan.card, variables, batches, size, self.sharding)
-        result = evaluation.score(np.concatenate(list(logits)), split.labels)
+        result = evaluation.judge(logits, split.labels).score()
         if not math.isfinite(result.loss):
             raise self._diverged("the evaluation loss", self.step)
         return result
