@@ -1,11 +1,19 @@
 import csv
+import shutil
+from dataclasses import asdict
 
 import pytest
-from helpers import TINY
+from helpers import ROOT, TINY, contents, tiny_config
 from scipy import stats
 
+from fcm_jax.analysis.arms import collect
+from fcm_jax.analysis.report import results_table
 from fcm_jax.analysis.statistics import paired_difference
+from fcm_jax.analysis.study import run_study
 from fcm_jax.cli import main
+from fcm_jax.config import Study
+from fcm_jax.errors import InputError
+from fcm_jax.files import write_json
 from fcm_jax.tables import markdown
 from fcm_jax.training import RunFolder, steps
 
@@ -51,6 +59,79 @@ def test_a_sharded_study_resumes_counts_divergence_and_reports(tmp_path, capsys,
     interval = stats.ttest_rel([10] * 3, scores).confidence_interval()
     assert (float(wild["low"]), float(wild["high"])) == pytest.approx(interval)
     assert f"| {stats.tmean(scores):.2f} |" in (tmp_path / "out" / "report.md").read_text()
+
+
+def rows_of(*paths):
+    return {row["name"]: row for row in results_table(collect(paths))}
+
+
+def store(source, target, settings=None, **entries):
+    """A copy of a finished run, as if it had run with other settings."""
+    shutil.copytree(source, target, ignore=shutil.ignore_patterns("checkpoints"))
+    config = RunFolder(target).config().override(settings or {})
+    write_json(target / "config.json", RunFolder(target).record() | asdict(config) | entries)
+    return target
+
+
+def test_a_study_grows_but_never_mixes_settings(run, tmp_path):
+    arm = tiny_config(None)
+    for name in ("a", "b"):
+        store(run, tmp_path / name / "seed0")
+    run_study(Study({"a": arm, "b": arm}, {"b": "a"}, seeds=(0,)), tmp_path)
+    before = contents(tmp_path)
+    with pytest.raises(InputError, match="steps: 120 there, 9 now"):
+        run_study(Study({"new": arm, "a": arm}, seeds=(1,)), tmp_path, {"steps": 9})
+    assert contents(tmp_path) == before
+
+    run_study(Study({"a": arm}, seeds=(1,)), tmp_path, {"checkpoint_every": 60})
+    rows = rows_of(tmp_path)
+    assert (rows["a"]["n"], rows["b"]["n"], rows["b"]["difference"]) == (2, 1, 0)
+
+    store(run, tmp_path / "a" / "seed2", {"seed": 2, "steps": 9})
+    checksums = RunFolder(run).record()["checksums"] | {"test": "other"}
+    store(run, tmp_path / "a" / "seed3", {"seed": 3}, checksums=checksums)
+    rows = rows_of(tmp_path)
+    assert [row["n"] for row in rows.values()] == [2, 1, 1, 1]
+    assert rows["a (steps 120, test data other)"]["top1"] == rows["b"]["top1"]
+    assert rows[rows["b"]["baseline"]]["n"] == 2
+
+
+@pytest.mark.parametrize("content", ["my notes", '{"format_version": 1}', "[]"])
+def test_a_study_keeps_a_file_with_its_manifests_name(tmp_path, content):
+    (tmp_path / "study.json").write_text(content)
+    with pytest.raises(InputError, match=r"study\.json"):
+        run_study(Study({"a": tiny_config(None)}), tmp_path)
+    assert contents(tmp_path) == {tmp_path / "study.json": content.encode()}
+
+
+@pytest.mark.parametrize(
+    ("settings", "part", "fields", "figure"),
+    [
+        ({}, "architecture", {}, "99.57"),
+        ({"optimizer.name": "adam"}, "architecture", {"head_norm": False}, "99.57"),
+        ({}, "architecture", {"head": "last"}, "99.54"),
+        ({}, "architecture", {"head": "lean"}, None),
+        ({}, "architecture", {"units": [1, 1, 1]}, None),
+        ({}, "architecture", {"downsample": "first"}, None),
+        ({}, "preprocessing", {"input_size": [14, 14]}, None),
+        ({}, "preprocessing", {"mean": [0.286]}, None),  # Fashion-MNIST's.
+        ({"data.train_examples": 500}, "architecture", {}, None),
+        ({"model.weights": "other"}, "architecture", {}, None),
+    ],
+)
+def test_the_papers_figure_needs_its_network_and_data(tmp_path, settings, part, fields, figure):
+    source = ROOT / "results" / "mnist_fcm56"
+    card = RunFolder(source).record()["card"]
+    card[part] |= fields
+    assert (
+        rows_of(store(source, tmp_path / "run", settings, card=card))["run"].get("paper") == figure
+    )
+
+
+def test_scores_that_may_have_leaked_are_marked(run, tmp_path):
+    leaky = store(run, tmp_path / "leaky")
+    write_json(leaky / "summary.json", RunFolder(run).summary() | {"test_trusted": False})
+    assert [row["untrusted"] for row in rows_of(run, leaky).values()] == [None, 1]
 
 
 def test_names_stay_text_in_markdown():

@@ -2,22 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from fcm_jax.analysis import plots
+from fcm_jax.analysis.arms import Arm, collect
 from fcm_jax.analysis.page import Section, write_page
 from fcm_jax.analysis.paper import paper_result
-from fcm_jax.analysis.runs import short_names
 from fcm_jax.analysis.statistics import paired_difference
-from fcm_jax.analysis.study import DIVERGED, MANIFEST, read_manifest, run_path
+from fcm_jax.analysis.study import diverged
 from fcm_jax.outputs import writing_outputs
 from fcm_jax.tables import Row, Table, markdown, save_csv
-from fcm_jax.training import RunFolder
-from fcm_jax.training.run_folder import CONFIG
 
 FILES = ("report.md", "results.csv", "curves.png", "index.html")
 POINTS_PER_CURVE = 100
@@ -25,43 +22,8 @@ EXPLANATION = (
     "Accuracies are in percent: the mean over n runs, with the standard deviation between them. A "
     "diverged run counts at chance. A difference is to the arm's baseline, paired by seed, with "
     "its 95% interval. The paper's figure is for the same data set and network, "
-    "under its own recipe."
+    "under its own recipe. An untrusted run may have been tested on images that it learned from."
 )
-
-
-@dataclass(frozen=True)
-class Arm:
-    """Runs that differ only in their seed."""
-
-    runs: dict[int, RunFolder] = field(default_factory=dict)
-    baseline: str | None = None
-
-    def scores(self, metric: str) -> dict[int, float]:
-        """In percent, by seed. Unfinished runs have none."""
-        scores = {}
-        for seed, run in self.runs.items():
-            if (summary := run.summary()) and summary[metric] is not None:
-                scores[seed] = 100 * summary[metric]
-            elif _diverged(run):
-                guesses = 5 if metric.endswith("top5") else 1
-                scores[seed] = 100 * min(1, guesses / len(run.record()["card"]["class_names"]))
-        return scores
-
-
-def collect(paths: Sequence[str | Path]) -> dict[str, Arm]:
-    """A study folder gives its arms, and a run folder an arm of one run."""
-    arms = {}
-    for name, path in short_names(paths).items():
-        if not (path / MANIFEST).exists():
-            arms[name] = Arm({RunFolder(path).config().seed: RunFolder(path)})
-            continue
-        manifest, prefix = read_manifest(path), f"{name}/" if len(paths) > 1 else ""
-        for arm in manifest["arms"]:
-            folders = {seed: run_path(path, arm, seed) for seed in manifest["seeds"]}
-            runs = {seed: RunFolder(f) for seed, f in folders.items() if (f / CONFIG).exists()}
-            baseline = manifest["baselines"].get(arm)
-            arms[prefix + arm] = Arm(runs, baseline and prefix + baseline)
-    return arms
 
 
 def results_table(arms: dict[str, Arm]) -> Table:
@@ -109,7 +71,7 @@ def _write_report(arms: dict[str, Arm], out: Path) -> None:
 
 def curves_figure(arms: dict[str, Arm]) -> Figure:
     logs = {
-        name: [run.metrics() for run in arm.runs.values() if not _diverged(run)]
+        name: [run.metrics() for run in arm.runs.values() if not diverged(run)]
         for name, arm in arms.items()
     }
     logged = {key for runs in logs.values() for rows in runs for row in rows for key in row}
@@ -140,35 +102,35 @@ def _mean_curve(runs: list[Table], metric: str) -> np.ndarray:
     return np.array([points[windows == window].mean(0) for window in np.unique(windows)]).T
 
 
-def _diverged(run: RunFolder) -> bool:
-    return (run.path / DIVERGED).exists()
-
-
 def _row(name: str, arm: Arm, arms: dict[str, Arm]) -> Row:
     def mean(metric: str) -> float | None:
         return float(np.mean(values)) if (values := list(arm.scores(metric).values())) else None
 
     scores = arm.scores("test_top1")
-    config = next((run.config() for run in arm.runs.values()), None)
+    first = next(iter(arm.runs.values()), None)
+    config = first and first.config()
     difference = (
         paired_difference(scores, arms[arm.baseline].scores("test_top1")) if arm.baseline else None
     )
     ends = [None if math.isnan(end) else end for end in difference] if difference else [None] * 3
-    validated = any(
-        (run.summary() or {}).get("validation_top1") is not None for run in arm.runs.values()
-    )
+    summaries = [run.summary() or {} for run in arm.runs.values()]
+    validated = any(summary.get("validation_top1") is not None for summary in summaries)
+    # Format 1 did not record this, and its fine-tuning could leak.
+    from_scratch = not (config and config.model.weights)
+    untrusted = sum(not s.get("test_trusted", from_scratch) for s in summaries if s)
     return {
         "name": name,
         "data": config and config.data.name,
         "steps": config and config.steps,
         "n": len(scores),
-        "diverged": sum(map(_diverged, arm.runs.values())),
+        "diverged": sum(map(diverged, arm.runs.values())),
         "unfinished": len(arm.runs) - len(scores) or None,
+        "untrusted": untrusted or None,
         "validation": mean("validation_top1") if validated else None,
         "top1": mean("test_top1"),
         "sd": float(np.std(list(scores.values()), ddof=1)) if len(scores) > 1 else None,
         "top5": mean("test_top5"),
         "baseline": arm.baseline,
         **dict(zip(("difference", "low", "high"), ends, strict=True)),
-        "paper": config and paper_result(config),
+        "paper": first and paper_result(first),
     }

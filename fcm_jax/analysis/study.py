@@ -1,14 +1,17 @@
 """Run every arm of a study with every seed."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fcm_jax.config import Study
+from fcm_jax.config import Config, Study
 from fcm_jax.console import say, warn
 from fcm_jax.errors import DivergedError, InputError
 from fcm_jax.files import FORMAT_VERSION, check_format, read_json, write_json
+from fcm_jax.outputs import refuse_run_files
 from fcm_jax.training import RunFolder, train
+from fcm_jax.training.run_folder import CONFIG
 
 MANIFEST = "study.json"
 DIVERGED = "diverged.json"
@@ -21,7 +24,21 @@ def run_path(workdir: Path, arm: str, seed: int) -> Path:
 def read_manifest(workdir: Path) -> dict[str, Any]:
     manifest = read_json(workdir / MANIFEST)
     check_format(manifest, workdir / MANIFEST)
+    if not {"arms", "baselines", "seeds"} <= manifest.keys():
+        raise InputError(f"{workdir / MANIFEST} was not written by fcm-jax: it lists no study")
     return manifest
+
+
+def stored_runs(workdir: Path, arm: str) -> list[RunFolder]:
+    """Every seed that is there, whichever command ran it."""
+    paths = (workdir / arm).glob("seed*")
+    seeds = sorted(int(path.name[4:]) for path in paths if path.name[4:].isdecimal())
+    paths = (run_path(workdir, arm, seed) for seed in seeds)
+    return [RunFolder(path) for path in paths if (path / CONFIG).exists()]
+
+
+def diverged(run: RunFolder) -> bool:
+    return (run.path / DIVERGED).exists()
 
 
 def run_study(
@@ -36,11 +53,10 @@ def run_study(
         raise InputError(f"shard must be from 0 to {shards - 1}, not {shard}")
     workdir = Path(workdir).expanduser()
     configs = {name: config.override(overrides or {}) for name, config in study.arms.items()}
-    workdir.mkdir(parents=True, exist_ok=True)
-    if (workdir / MANIFEST).exists():
-        read_manifest(workdir)
-    manifest = {"arms": list(study.arms), "baselines": study.baselines, "seeds": study.seeds}
-    write_json(workdir / MANIFEST, {"format_version": FORMAT_VERSION, **manifest})
+    for name, config in configs.items():
+        refuse_run_files(workdir / name)
+        _refuse_other_settings(workdir, name, config)
+    _extend_manifest(workdir, study)
 
     # An arm's seeds run one after another, in one share, so that they reuse its compilation.
     jobs = [(name, seed) for name in study.arms for seed in study.seeds]
@@ -48,8 +64,7 @@ def run_study(
     for number, (name, seed) in enumerate(share, 1):
         path = run_path(workdir, name, seed)
         config = configs[name].override({"seed": seed, "workdir": path})
-        if (path / DIVERGED).exists():
-            RunFolder(path).refuse_if_other(config)
+        if diverged(RunFolder(path)):
             continue
         say(f"\nRun {number} of {len(share)}: {name}, seed {seed}")
         try:
@@ -58,3 +73,33 @@ def run_study(
         except DivergedError as error:
             warn(str(error))
             write_json(path / DIVERGED, {"step": error.step})
+
+
+def _refuse_other_settings(workdir: Path, arm: str, config: Config) -> None:
+    for run in stored_runs(workdir, arm):
+        differences = [
+            f"  {name}: {there} there, {now} now\n"
+            for name, (there, now) in run.differences(config).items()
+            if name != "seed"
+        ]
+        if differences and (run.has_progress() or diverged(run)):
+            raise InputError(
+                f"{run.path} ran with other settings than arm {arm} has now:\n"
+                f"{''.join(differences)}Rename the arm, or choose another --workdir."
+            )
+
+
+def _extend_manifest(workdir: Path, study: Study) -> None:
+    """Earlier seeds, and earlier arms that have runs, stay in the study."""
+    manifest: dict[str, Any] = {"arms": [], "baselines": {}, "seeds": []}
+    if os.path.lexists(workdir / MANIFEST):
+        manifest = read_manifest(workdir)
+    kept = [arm for arm in manifest["arms"] if arm not in study.arms and stored_runs(workdir, arm)]
+    baselines = {arm: other for arm, other in manifest["baselines"].items() if arm in kept}
+    manifest |= {
+        "format_version": FORMAT_VERSION,
+        "arms": [*study.arms, *kept],
+        "baselines": baselines | study.baselines,
+        "seeds": sorted({*manifest["seeds"], *study.seeds}),
+    }
+    write_json(workdir / MANIFEST, manifest)
