@@ -110,15 +110,12 @@ class Evaluation:
         return figure
 
     def save(self, out: str | Path) -> None:
-        with writing_outputs(Path(out).expanduser(), FILES, "evaluation") as folder:
-            self.write(folder)
-
-    def write(self, folder: Path) -> None:
-        summary, table, confusion, mistakes = (folder / name for name in FILES)
-        write_json(summary, self.summary())
-        save_csv(table, self.per_class())
-        self.confusion_figure().savefig(confusion)
-        self.mistakes_figure().savefig(mistakes)
+        with writing_outputs(out, FILES, "evaluation") as folder:
+            summary, table, confusion, mistakes = (folder / name for name in FILES)
+            write_json(summary, self.summary())
+            save_csv(table, self.per_class())
+            self.confusion_figure().savefig(confusion)
+            self.mistakes_figure().savefig(mistakes)
 
 
 def evaluate(classifier: Classifier, split: Split) -> Evaluation:

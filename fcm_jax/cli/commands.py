@@ -41,16 +41,11 @@ def evaluate(arguments: Sequence[str]) -> None:
     """Score a model on its test split, class by class, and draw its mistakes."""
     given = parse(options.Evaluate, evaluate, arguments)
     tune_jax()
-    from fcm_jax.analysis.evaluate import FILES
     from fcm_jax.analysis.runs import evaluate_run
-    from fcm_jax.outputs import writing_outputs
     from fcm_jax.training.history import describe_left_out
 
     run = given.run.expanduser()
-    out = given.out or _unused((run if run.is_dir() else Path()) / "evaluation")
-    with writing_outputs(out.expanduser(), FILES, "evaluation") as folder:
-        evaluation = evaluate_run(run, given.images, given.data_dir, given.skip_unreadable)
-        evaluation.write(folder)
+    evaluation = evaluate_run(run, given.images, given.data_dir, given.skip_unreadable)
     print(aligned(evaluation.per_class()), end="\n\n")
     summary = evaluation.summary()
     top5 = f", top-5 {summary['top5']:.2%}" if "top5" in summary else ""
@@ -58,6 +53,8 @@ def evaluate(arguments: Sequence[str]) -> None:
     print(f"{scores} on {summary['examples']:,} images")
     if evaluation.left_out:
         print(describe_left_out(evaluation.left_out))
+    out = given.out or _unused((run if run.is_dir() else Path()) / "evaluation")
+    evaluation.save(out)
     print(f"Tables and pictures are in {out}")
 
 
@@ -120,7 +117,8 @@ def study(arguments: Sequence[str]) -> None:
     if given.seeds is not None:
         definition = dataclasses.replace(definition, seeds=given.seeds)
     tune_jax(math.gcd(*(arm.batch_size for arm in definition.arms.values())))
-    from fcm_jax.analysis.report import collect, readable, results_table
+    from fcm_jax.analysis.arms import collect
+    from fcm_jax.analysis.report import readable, results_table
     from fcm_jax.analysis.study import run_study
 
     changes = {"steps": given.steps, "data.dir": given.data_dir}

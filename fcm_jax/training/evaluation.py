@@ -16,6 +16,7 @@ from fcm_jax.training import devices
 from fcm_jax.weights import Card, Variables
 
 PIXELS_PER_CHUNK = 16 * 32 * 32
+ROWS_JUDGED_AT_ONCE = 128
 
 
 class Score(NamedTuple):
@@ -38,14 +39,16 @@ class Outcomes(NamedTuple):
     losses: np.ndarray
 
     def score(self) -> Score:
-        means = (float(x.mean()) for x in (self.places < 1, self.places < 5, self.losses))
-        return Score(next(means), next(means), next(means), len(self.labels))
+        top1, top5, loss = (
+            float(x.mean()) for x in (self.places < 1, self.places < 5, self.losses)
+        )
+        return Score(top1, top5, loss, len(self.labels))
 
 
 def judge(batches: Iterable[np.ndarray], labels: np.ndarray) -> Outcomes:
     """From logits a batch at a time, as all of them together grow with images times classes."""
     parts, start = [], 0
-    for logits in batches:
+    for logits in (rows for batch in batches for rows in in_batches(batch, ROWS_JUDGED_AT_ONCE)):
         truth, start = labels[start : start + len(logits), None], start + len(logits)
         log_shares = log_softmax(logits.astype(np.float64), axis=1)
         true_logits = np.take_along_axis(logits, truth, 1)
@@ -56,10 +59,6 @@ def judge(batches: Iterable[np.ndarray], labels: np.ndarray) -> Outcomes:
         places, losses = (~behind).sum(1), -np.take_along_axis(log_shares, truth, 1)[:, 0]
         parts.append((logits.argmax(1), np.exp(log_shares.max(1)), places, losses))
     return Outcomes(labels, *map(np.concatenate, zip(*parts, strict=True)))
-
-
-def score(logits: np.ndarray, labels: np.ndarray) -> Score:
-    return judge([logits], labels).score()
 
 
 def forward(card: Card, variables: Variables, images: jax.Array) -> Any:

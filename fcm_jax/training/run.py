@@ -49,7 +49,8 @@ def train(config: Config | None = None, dataset: Dataset | None = None) -> Resul
         if earlier:
             config = config.override({"model.weights": earlier.weights})
         if not (earlier and earlier.finished):
-            scored = _without_leaks(plan, agree_on(lambda: _learned(plan, dataset, earlier)))
+            before = agree_on(lambda: _learned_before(plan, dataset, earlier))
+            scored = _without_leaks(plan, plan.dataset.train.as_learned() | before)
 
         with Recorder(workdir) as recorder:
             summary = recorder.claim(config, scored.card, checksums, source)
@@ -71,16 +72,17 @@ def _new_workdir(plan: Plan, array_checksums: dict[str, str] | None) -> Path:
     return default_workdir(plan.config, name, str(array_checksums) if array_checksums else None)
 
 
-def _learned(plan: Plan, given: Dataset | None, earlier: Earlier | None) -> Learned:
-    """The run's training images, and whatever its starting weights were trained on."""
-    config, before = plan.config, Learned()
+def _learned_before(plan: Plan, given: Dataset | None, earlier: Earlier | None) -> Learned:
+    """What the run's starting weights were trained on."""
+    config = plan.config
     if plan.source:
-        before = history.recover(plan.source.card.learned, config.data.dir, given)
-    elif earlier and config.model.weights:
-        before = RunFolder(earlier.path).learned()
-        if before.old_run:
-            before = history.inherited(config.model.weights, config.data.dir, given)
-    return plan.dataset.train.as_learned() | before
+        return history.recover(plan.source.card.learned, config.data.dir, given)
+    if not (earlier and config.model.weights):
+        return Learned()
+    stored = RunFolder(earlier.path).learned()
+    if stored.old_run:
+        return history.inherited(config.model.weights, config.data.dir, given)
+    return stored
 
 
 def _without_leaks(plan: Plan, learned: Learned) -> Plan:
