@@ -145,3 +145,11 @@ def test_a_truncated_file_is_named(suffix, tmp_path):
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
     with pytest.raises(InputError, match=f"cut.{suffix}"):
         read_image(path, SHAPE)
+
+
+def test_a_damaged_avif_is_named(tmp_path):
+    path = save_image(tmp_path / "bad.avif", CLEAN)
+    start, marker, data = path.read_bytes().partition(b"mdat")
+    path.write_bytes(start + marker + bytes(len(data)))
+    with pytest.raises(InputError, match=r"bad\.avif"):
+        read_image(path, SHAPE)

@@ -12,10 +12,10 @@ from fcm_jax.data.colour import to_srgb
 def to_rgb(image: Image.Image) -> Image.Image:
     """Deep images are all taken for 16-bit, and only some colour profiles are applied."""
     profile = image.info.get("icc_profile")
-    if image.mode.startswith("I"):
+    if image.mode.startswith(("I", "F")):
         levels = np.asarray(image)
-        if levels.min() < 0 or levels.max() > 65535:
-            raise ValueError("this model has no scale for pixels beyond 16 bits")
+        if image.mode == "F" or levels.min() < 0 or levels.max() > 65535:
+            raise ValueError("this model has no scale for such pixels; save it with 8 or 16 bits")
         image = Image.fromarray(np.round(levels / 257).astype(np.uint8))
     if image.has_transparency_data:
         image = to_srgb(image)

@@ -24,7 +24,7 @@ Shape = tuple[int, int, int]
 Source = str | Path | bytes | Image.Image | np.ndarray
 """A file's path or its content, a PIL image, or an HW or HWC array."""
 
-_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, TypeError, struct.error)
+_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, TypeError, RuntimeError, struct.error)
 # For each EXIF orientation from 2: whether to mirror, and then the anticlockwise quarter turns.
 _TURNS = {2: (1, 0), 3: (0, 2), 4: (1, 2), 5: (1, 1), 6: (0, 3), 7: (1, 3), 8: (0, 1)}
 
@@ -114,8 +114,6 @@ def open_picture(source: Source) -> Picture:
 def open_as_format1(source: Source, *, refuse_bad_exif: bool = False) -> Image.Image:
     """`refuse_bad_exif` fails on the files that were left out of a format-1 run's data."""
     with _opened(source) as image:
-        if image.mode == "F":
-            read_deep(image)  # Refuses it.
         image.load()
         turned = ImageOps.exif_transpose(image) if refuse_bad_exif else _upright(image)
         return format1.to_rgb(turned)
