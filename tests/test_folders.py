@@ -1,3 +1,4 @@
+import sys
 import unicodedata
 
 import numpy as np
@@ -104,7 +105,7 @@ def test_a_folder_without_classes_is_explained(tmp_path):
 
 
 @pytest.mark.parametrize("file_format", ["array_record", "parquet"])
-def test_a_locally_built_tfds_set(tmp_path, file_format):
+def test_a_locally_built_tfds_set(tmp_path, file_format, monkeypatch):
     tfds = pytest.importorskip("tensorflow_datasets")
     from tensorflow_datasets.core.utils import gcs_utils
 
@@ -134,10 +135,11 @@ def test_a_locally_built_tfds_set(tmp_path, file_format):
                     {"photo": Image.new("RGB", (6, 6), (200 * abs(label),) * 3), "kind": label},
                 )
 
-    options = tfds.download.DownloadConfig(try_download_gcs=False)
-    Shades(data_dir=tmp_path, file_format=file_format).download_and_prepare(download_config=options)
+    if file_format == "parquet":  # As on Windows.
+        monkeypatch.setitem(sys.modules, "array_record", None)
     dataset = load_dataset(DataConfig(f"tfds:{Shades.name}", tmp_path))
     assert shades(dataset, dataset.train) == {"dark": 0, "light": 200}
     assert dataset.test.labels.tolist() == [1, 1]
+    assert any(tmp_path.rglob(f"*-train.{file_format}-*"))
     with pytest.raises(InputError, match="no data set no_such_set"):
         load_dataset(DataConfig("tfds:no_such_set", tmp_path))

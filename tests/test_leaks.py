@@ -103,7 +103,7 @@ def test_a_model_remembers_its_images_and_those_of_its_source(capsys):
     assert (first["test_left_out"], first["test_trusted"]) == (0, True)
     assert main(["evaluate", "first", "--images", "photos"]) == 0
     tested = first["test_examples"]
-    assert f"on {tested} images\nLeft out {100 - tested} that" in capsys.readouterr().out
+    assert f"on {tested} images\nLeft out {100 - tested} images that" in capsys.readouterr().out
 
     # Another seed and size, from an exported file: only images that both runs held out count.
     assert main(["export", "first", "--out", "model"]) == 0

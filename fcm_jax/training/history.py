@@ -6,11 +6,11 @@ import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from fcm_jax.config import DataConfig
+from fcm_jax.config import DataConfig, ModelConfig
 from fcm_jax.data import Dataset, Split
 from fcm_jax.data.fingerprints import Learned
 from fcm_jax.data.folder import load_folder
-from fcm_jax.data.sources import BENCHMARKS, obtain_dataset, resplit
+from fcm_jax.data.sources import obtain_dataset, resplit
 from fcm_jax.errors import FcmError, InputError
 from fcm_jax.files import cache_dir
 from fcm_jax.training.pretrained import hub_name, load_trained
@@ -22,6 +22,11 @@ UNTRUSTED = (
     "score that can be, start from that run's folder with its data as it was, test on images that "
     "are new since then, or train from scratch."
 )
+_BENCHMARK_FILES = {
+    "mnist": ("mnist", "t10k-*"),
+    "cifar10": ("cifar10", "cifar-10-*", "test_batch.bin"),
+    "cifar100": ("cifar100", "cifar-100-*", "test.bin"),
+}
 
 
 def unseen(split: Split, learned: Learned, name: str) -> Split:
@@ -29,13 +34,14 @@ def unseen(split: Split, learned: Learned, name: str) -> Split:
     if not len(kept := split.without(learned)):
         raise InputError(
             f"all {len(split):,} {name} images were trained on, or are copies of images that were, "
-            "so a score on them would say nothing. Use images that the model does not learn from."
+            "so a score on them would say nothing. Add images that are new to the model."
         )
     return kept
 
 
-def describe_left_out(count: int) -> str:
-    return f"Left out {count:,} that {'was' if count == 1 else 'were'} trained on."
+def describe_left_out(count: int, split: str = "") -> str:
+    images = "image that was" if count == 1 else "images that were"
+    return f"Left out {count:,} {f'{split} {images}'.lstrip()} trained on."
 
 
 def recover(
@@ -57,24 +63,22 @@ def recover(
             if (train := load().train).checksum() == checksum:
                 found = train.as_learned()
                 break
-    weights = run.config().model.weights
-    return found | inherited(weights, data_dir, dataset, _below | {learned.old_run})
+    return found | inherited(run.config().model, data_dir, dataset, _below | {learned.old_run})
 
 
 def inherited(
-    weights: str | None,
+    model: ModelConfig,
     data_dir: str | None,
     dataset: Dataset | None,
     _below: frozenset[Path] = frozenset(),
 ) -> Learned:
-    """What a format-1 run knew from its starting `weights`, which may be gone by now."""
-    if weights is None or hub_name(weights):
+    """What a format-1 run knew from its starting weights, which may be gone by now."""
+    if model.weights is None or hub_name(model.weights):
         return Learned()
     try:
-        learned = load_trained(weights).card.learned
+        learned = load_trained(model.weights, model.name).card.learned
     except FcmError:
-        # Only a bare PyTorch file is there and yet fails to load without its network's name.
-        return Learned(complete=Path(weights).expanduser().is_file())
+        return Learned(complete=False)
     return recover(learned, data_dir, dataset, _below)
 
 
@@ -105,9 +109,7 @@ def _is_on_disk(data: DataConfig) -> bool:
     if data.name == "folder":
         return True
     root = Path(data.dir).expanduser() if data.dir else cache_dir("data")
-    if data.name in BENCHMARKS:
-        return any(root.glob("*mnist*" if data.name == "mnist" else "cifar*")) or any(
-            root.glob("t10k-*" if data.name == "mnist" else "*.bin")
-        )
+    if data.name in _BENCHMARK_FILES:
+        return any(any(root.glob(pattern)) for pattern in _BENCHMARK_FILES[data.name])
     root = root if data.dir else Path("~/tensorflow_datasets").expanduser()
     return (root / data.name.removeprefix("tfds:").partition(":")[0]).is_dir()

@@ -81,7 +81,7 @@ def _learned_before(plan: Plan, given: Dataset | None, earlier: Earlier | None) 
         return Learned()
     stored = RunFolder(earlier.path).learned()
     if stored.old_run:
-        return history.inherited(config.model.weights, config.data.dir, given)
+        return history.inherited(config.model, config.data.dir, given)
     return stored
 
 
@@ -111,7 +111,7 @@ def _announce(plan: Plan, scored: Plan, dtype: Any, workdir: Path) -> None:
     say(f"Data:    {sizes} images in {len(card.class_names):,} classes, fed as {size}")
     for name, split in plan.dataset.splits().items():
         if count := len(split) - len(splits[name]):
-            say(f"         Of {len(split):,} {name} images: {history.describe_left_out(count)}")
+            say(f"         {history.describe_left_out(count, name)}")
     if levels := card.preprocessing.decoding.levels:
         say(f"         Images with more than 8 bits are scaled from {levels[0]} to {levels[1]}.")
     _announce_classes(scored.dataset)
