@@ -1,5 +1,6 @@
 """python -m benchmarks: time fcm-jax and its peers in turns, once they agree on the function."""
 
+import dataclasses
 import os
 import shutil
 import statistics
@@ -13,7 +14,7 @@ import tyro
 
 from benchmarks.cases import cases
 from benchmarks.job import Job
-from benchmarks.worker import CONTENDERS, GPU_ONLY, Worker
+from benchmarks.worker import BFLOAT16, OURS, PEERS, RUNTIMES, Worker, contenders
 from fcm_jax.tables import Table, markdown
 
 MAX_STEPS_PER_TURN = 500
@@ -37,7 +38,7 @@ class Options:
     """Compile the contenders side by side, against a deadline."""
 
 
-def measure(job: Job, names: tuple[str, ...], options: Options) -> Table:
+def measure(job: Job, names: list[str], options: Options) -> Table:
     workers: list[Worker] = []
     ready: dict[Worker, Any] = {}
     deadline = time.monotonic() + SHORT_SETUP_SECONDS
@@ -48,6 +49,8 @@ def measure(job: Job, names: tuple[str, ...], options: Options) -> Table:
                 max(0, deadline - time.monotonic()) if options.short else None
             )
         except (EOFError, TimeoutError) as error:
+            if worker.name in OURS:
+                sys.exit(f"{worker.name} failed: {type(error).__name__}")
             print(f"{worker.name} is left out: {type(error).__name__}", file=sys.stderr)
             worker.stop()
 
@@ -93,26 +96,30 @@ def _disagreements(ready: dict[Worker, Any], gpu: bool) -> dict[Worker, float]:
         w: np.abs(result - reference).max() / np.abs(reference).max()
         for w, result in results.items()
     }
-    tolerance = 0.1 if gpu else 2e-3  # GPUs run in bfloat16.
     for worker, error in errors.items():
+        tolerance = 0.1 if gpu or worker.name == BFLOAT16 else 2e-3  # GPUs run in bfloat16.
         if not error <= tolerance:
-            print(
-                f"{worker.name} is left out: it computes something else ({error:.0e})",
-                file=sys.stderr,
-            )
-    return {worker: error for worker, error in errors.items() if error <= tolerance}
+            sys.exit(f"{worker.name} and {next(iter(ready)).name} disagree by {error:.0e}")
+    return errors
 
 
 def main(options: Options) -> None:
+    if unknown := set(options.contenders or ()) - {*OURS, *PEERS, *RUNTIMES, BFLOAT16}:
+        sys.exit(f"no such contender: {', '.join(sorted(unknown))}")
     os.environ["JAX_PLATFORMS"] = "cpu"  # This process only prepares the jobs.
     from benchmarks.ours import make_job
 
     for name in options.cases or (["base"] if options.short else cases(options.gpu)):
         case = cases(options.gpu)[name]
         for mode in (mode for mode in case.modes if mode in options.modes):
-            extra = GPU_ONLY if options.gpu and mode == "train" else ()
             job = make_job(case, mode == "train", options.gpu)
-            table = measure(job, options.contenders or (*CONTENDERS, *extra), options)
+            possible = contenders(job.train, job.gpu)
+            names = [name for name in options.contenders or possible if name in possible]
+            if set(names) & set(RUNTIMES):
+                from benchmarks.pytorch import to_onnx
+
+                job = dataclasses.replace(job, onnx=to_onnx(job))
+            table = measure(job, names, options)
             print(f"### {name}, {mode}\n\n{markdown(table)}", flush=True)
 
 

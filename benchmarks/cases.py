@@ -25,4 +25,5 @@ def cases(gpu: bool) -> dict[str, Case]:
         "pixels28": Case(pixels=28),
         "pixels33": Case(pixels=33),
         "pixels64": Case(pixels=64),
+        "resnet18": Case("resnet18", batch=32, pixels=224),
     }

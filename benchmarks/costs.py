@@ -9,7 +9,6 @@ from typing import Any, Literal
 import tyro
 
 from benchmarks.cases import Case
-from fcm_jax import process
 
 
 def in_turns(runs: dict[str, Callable[[], Any]], rounds: int) -> None:
@@ -37,13 +36,12 @@ def compile_step(case: Case, **settings: Any) -> Callable[[], Any]:
     run, program = start_training(plan, variables)
     seconds, memory = time.perf_counter() - start, program.memory_analysis()
     total = jax.device_count() * (memory.temp_size_in_bytes + memory.argument_size_in_bytes)
-    print(f"{case.model}, batch {case.batch}, {settings}: {seconds:.0f} s, {total / 1e9:.2f} GB")
+    print(f"{case.model}, batch {case.batch}, {settings}: {seconds:.1f} s, {total / 1e9:.2f} GB")
     return functools.partial(run, 1)
 
 
 def main(what: Literal["head", "depth", "remat"], /) -> None:
     """The FCM head and the gradient table; compiling at depths 56 and 560; rematerialisation."""
-    process.tune_jax()
     if what == "head":
         import jax
 
@@ -58,7 +56,7 @@ def main(what: Literal["head", "depth", "remat"], /) -> None:
         arguments = plan.card.model, plan.initial_variables(), *jax.device_put(batch, sharding)
         in_turns({"step": runs["fcm"], "table": lambda: layer_gradients(*arguments)}, 5)
     elif what == "depth":
-        for units in (9, 93):
+        for units in (1, 9, 93):  # The first also loads the kernels.
             compile_step(Case(), units=(units,) * 3)
     else:
         for remat in (False, True):
@@ -67,5 +65,4 @@ def main(what: Literal["head", "depth", "remat"], /) -> None:
 
 
 if __name__ == "__main__":
-    process.restart_with_huge_pages()
     tyro.cli(main)

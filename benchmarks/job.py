@@ -18,9 +18,11 @@ class Job:
     train: bool
     gpu: bool
     style: str
+    stem_stride: int
     units: list[tuple[str, int, int]]
     variables: dict[str, Any]
     batches: list[tuple[np.ndarray, np.ndarray]]
+    onnx: bytes | None = None
 
 
 Run = Callable[[int], np.ndarray]

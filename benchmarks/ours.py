@@ -11,11 +11,8 @@ from benchmarks.cases import LEARNING_RATE, MOMENTUM, WEIGHT_DECAY, Case
 from benchmarks.job import Job, Run
 from fcm_jax import Classifier, Config, Dataset
 from fcm_jax.models import create_model
-from fcm_jax.process import return_freed_memory
 from fcm_jax.training import devices, feeds, steps
 from fcm_jax.training.plan import Plan, make_plan
-
-EXAMPLES = 4096
 
 # Untested leads for GPUs: put the convolutions into CUDA graphs too.
 GRAPH_OPTIONS = {
@@ -27,8 +24,9 @@ GRAPH_OPTIONS = {
 
 def plan_for(case: Case, changes: dict[str, Any] | None = None) -> Plan:
     random = np.random.default_rng(0)
-    images = random.integers(0, 256, (EXAMPLES, case.pixels, case.pixels, 3), np.uint8)
-    labels = np.arange(EXAMPLES) % 10
+    examples = 8 * max(case.batch, 8)
+    images = random.integers(0, 256, (examples, case.pixels, case.pixels, 3), np.uint8)
+    labels = np.arange(examples) % 10
     settings = {
         "model.name": case.model,
         "batch_size": max(case.batch, 2),
@@ -65,13 +63,17 @@ def make_job(case: Case, train: bool, gpu: bool) -> Job:
     shapes = jax.eval_shape(
         lambda x: model.apply(variables, x, train=False, method="taps"), batches[0][0]
     )
+    after_stem = 2 ** (len(model.units) - 1)
     units = [
-        (name, after.value.shape[-1], before.stride // after.stride)
+        (name, after.value.shape[-1], min(before.stride, after_stem) // after.stride)
         for name, (before, after) in zip(
             model.unit_names(), itertools.pairwise(shapes[::2]), strict=True
         )
     ]
-    return Job(case, train, gpu, model.unit, units, *jax.device_get((variables, batches)))
+    stem_stride = 2 if model.stem == "imagenet" else 1
+    return Job(
+        case, train, gpu, model.unit, stem_stride, units, *jax.device_get((variables, batches))
+    )
 
 
 def command_line(job: Job, options: dict[str, Any] | None = None) -> Run:
@@ -90,9 +92,8 @@ def start_training(
 ) -> tuple[Run, jax.stages.Compiled]:
     recipe, sharding = plan.recipe(), devices.batch_sharding()
     state = devices.place(steps.initial_state(recipe, variables, 0), devices.replicated(sharding))
-    options = devices.compiler_options() | (options or {})
+    options = devices.step_options(plan.config) | (options or {})
     feed = feeds.ResidentFeed(recipe, state, plan.dataset.train, sharding, options)
-    return_freed_memory()
 
     def run(count: int) -> np.ndarray:
         nonlocal state
@@ -107,7 +108,7 @@ def imported(job: Job) -> Run:
 
 
 def own_step(job: Job, model: Any) -> Run:
-    """A user's ordinary jitted step around any linen model, in an untuned process."""
+    """A user's ordinary jitted step around any linen model."""
     variables, batches = jax.device_put(job.variables), itertools.cycle(jax.device_put(job.batches))
     if not job.train:
         forward = jax.jit(lambda variables, x: model.apply(variables, x, train=False))

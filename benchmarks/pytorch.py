@@ -28,7 +28,7 @@ def _norm(kind: type, params: Any, statistics: Any) -> nn.Module:
 
 def _layer(params: Any, statistics: Any, stride: int, relu: bool, train: bool) -> nn.Module:
     kernel = params["conv"]["kernel"]
-    conv = nn.Conv2d(*kernel.shape[2:], 3, stride, 1, bias=False)
+    conv = nn.Conv2d(*kernel.shape[2:], len(kernel), stride, len(kernel) // 2, bias=False)
     conv.weight = _parameter(kernel.transpose(3, 2, 0, 1))
     modules = [conv]
     if "norm" in params:
@@ -39,13 +39,27 @@ def _layer(params: Any, statistics: Any, stride: int, relu: bool, train: bool) -
     return nn.Sequential(*modules, *[nn.ReLU(inplace=True)] * relu)
 
 
+def _shortcut(unit: Any) -> Any:
+    """A unit's projection, as the variables of a layer."""
+    return {name.removeprefix("shortcut_"): part for name, part in unit.items()}
+
+
 class Network(nn.Module):
     def __init__(self, job: Job) -> None:
         super().__init__()
         params, statistics = job.variables["params"], job.variables["batch_stats"]
         self.he, self.units = job.style == "he", job.units
         self.total_stride = math.prod(stride for _, _, stride in job.units)
-        self.stem = _layer(params["stem"], statistics.get("stem"), 1, self.he, job.train)
+        self.stem = _layer(
+            params["stem"], statistics.get("stem"), job.stem_stride, self.he, job.train
+        )
+        if job.stem_stride > 1:
+            self.stem.append(nn.MaxPool2d(3, 2, 1))
+        self.shortcuts = nn.ModuleDict()
+        for name, _, stride in job.units:
+            if "shortcut_conv" in params[name]:
+                variables = _shortcut(params[name]), _shortcut(statistics[name])
+                self.shortcuts[name] = _layer(*variables, stride, False, job.train)
         self.layers = nn.ModuleList(
             _layer(params[name][layer], statistics[name].get(layer), step, relu, job.train)
             for name, _, stride in job.units
@@ -71,13 +85,15 @@ class Network(nn.Module):
         x = self.stem(x)
         later = self.total_stride
         total = self.pool(0, x, later)
-        for index, (_, width, stride) in enumerate(self.units):
+        for index, (name, width, stride) in enumerate(self.units):
             later //= stride
             first = self.layers[2 * index](x)
             second = self.layers[2 * index + 1](first)
             total = total + self.pool(2 * index + 1, first, later)
             total = total + self.pool(2 * index + 2, second, later)
-            if stride > 1:
+            if name in self.shortcuts:
+                x = self.shortcuts[name](x)
+            elif stride > 1:
                 x = x[:, :, ::stride, ::stride]
             if margin := (width - x.shape[1]) // 2:
                 x = functional.pad(x, (0, 0, 0, 0, margin, margin))
@@ -85,7 +101,13 @@ class Network(nn.Module):
         return self.norm(total + x.mean((2, 3))) @ self.kernel + self.bias
 
 
-def build(job: Job, channels_last: bool, compiled: bool) -> Run:
+def to_onnx(job: Job) -> bytes:
+    images = torch.tensor(job.batches[0][0]).permute(0, 3, 1, 2).contiguous()
+    program = torch.onnx.export(Network(job).eval(), images, input_names=["images"], verbose=False)
+    return program.model_proto.SerializeToString()
+
+
+def build(job: Job, channels_last: bool, compiled: bool, bfloat16: bool) -> Run:
     device = "cuda" if job.gpu else "cpu"
     layout = torch.channels_last if channels_last else torch.contiguous_format
     torch.backends.cudnn.benchmark = True
@@ -99,7 +121,7 @@ def build(job: Job, channels_last: bool, compiled: bool) -> Run:
     )
 
     def forward(images: Tensor, labels: Tensor) -> Tensor:
-        with torch.autocast(device, torch.bfloat16, enabled=job.gpu):
+        with torch.autocast(device, torch.bfloat16, enabled=bfloat16):
             logits = network(images).float()
         return functional.cross_entropy(logits, labels) if job.train else logits
 

@@ -40,7 +40,6 @@ class Jpegs:
 
 def main(folder: Path, /, steps: int = 4, torch: bool = True) -> None:
     """Also times ResNet-18's step while streaming, against the same step on a batch in place."""
-    process.tune_jax(BATCH)
     import jax
 
     from benchmarks.costs import in_turns
@@ -58,8 +57,7 @@ def main(folder: Path, /, steps: int = 4, torch: bool = True) -> None:
 
     state = initial_state(recipe, plan.initial_variables(), 0)
     state = devices.place(state, devices.replicated(sharding))
-    feed = feeds.StreamingFeed(recipe, state, batches, sharding, devices.compiler_options())
-    process.return_freed_memory()
+    feed = feeds.StreamingFeed(recipe, state, batches, sharding, {})
     batch = batches.place(batches.read(0))
 
     def in_place() -> None:
@@ -82,5 +80,4 @@ def main(folder: Path, /, steps: int = 4, torch: bool = True) -> None:
 
 
 if __name__ == "__main__":
-    process.restart_with_huge_pages()
     tyro.cli(main)

@@ -1,4 +1,4 @@
-"""One contender in a process of its own, so that each has its own tuning and peak memory."""
+"""One contender in a process of its own, so that each has its own threads and peak memory."""
 
 import multiprocessing
 import os
@@ -11,16 +11,25 @@ from typing import Any
 from unittest import mock
 
 from benchmarks.job import Job, Run
-from fcm_jax import process
 
-CONTENDERS = ("fcm-jax", "fcm-jax-import", "flax", "torch", "torch-channels-last", "torch-compile")
-GPU_ONLY = ("fcm-jax-graphs",)
+OURS = ("fcm-jax", "fcm-jax-import", "fcm-jax-graphs")
+PEERS = ("flax", "torch", "torch-channels-last", "torch-compile")
+RUNTIMES = ("openvino", "onnxruntime")
+BFLOAT16 = "torch-bfloat16"
 LONG_STEP_SECONDS = 5
 
-# PyTorch is faster when glibc keeps the memory that it frees.
-TORCH_ALLOCATOR = (
-    f"{process.HUGE_PAGES}:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={2**36}"
+# The peers are faster with huge pages, and when glibc keeps the memory that they free.
+PEERS_ALLOCATOR = (
+    f"glibc.malloc.hugetlb=1:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={2**36}"
 )
+
+
+def contenders(train: bool, gpu: bool) -> list[str]:
+    """All that apply."""
+    names = [*OURS[: 3 if gpu and train else 2], *PEERS]
+    if not gpu and "bf16" in Path("/proc/cpuinfo").read_text():
+        names.append(BFLOAT16)
+    return names if gpu or train else [*names, *RUNTIMES]
 
 
 class Worker:
@@ -30,15 +39,14 @@ class Worker:
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
             "JAX_PLATFORMS": "cuda" if job.gpu else "cpu",
         }
-        if name.startswith("torch"):
-            environment["GLIBC_TUNABLES"] = TORCH_ALLOCATOR
-        elif name in ("fcm-jax", *GPU_ONLY):
-            environment["GLIBC_TUNABLES"] = process.HUGE_PAGES
+        if name not in (*OURS, "flax"):
+            environment["GLIBC_TUNABLES"] = PEERS_ALLOCATOR
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(theirs, name, job))
         with mock.patch.dict(os.environ, environment):
             self._process.start()
+        theirs.close()
 
     def receive(self, timeout: float | None = None) -> Any:
         if not self._pipe.poll(timeout):
@@ -57,7 +65,8 @@ class Worker:
 
 def _serve(pipe: Connection, name: str, job: Job) -> None:
     with tempfile.TemporaryDirectory() as cold_cache:
-        os.environ["JAX_COMPILATION_CACHE_DIR"] = os.environ["TORCHINDUCTOR_CACHE_DIR"] = cold_cache
+        os.environ["FCM_JAX_CACHE"] = os.environ["TORCHINDUCTOR_CACHE_DIR"] = cold_cache
+        os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
         start = time.perf_counter()
         run = _build(name, job)
         results = [run(1)]
@@ -78,12 +87,15 @@ def _build(name: str, job: Job) -> Run:
     if name.startswith("torch"):
         from benchmarks import pytorch
 
-        return pytorch.build(job, channels_last=name != "torch", compiled=name == "torch-compile")
-    if name in ("fcm-jax", *GPU_ONLY):
-        process.tune_jax(job.case.batch if job.train else 128)
+        compiled, bfloat16 = name in ("torch-compile", BFLOAT16), job.gpu or name == BFLOAT16
+        return pytorch.build(job, name != "torch", compiled, bfloat16)
+    if name in RUNTIMES:
+        from benchmarks import runtimes
+
+        return getattr(runtimes, name)(job)
     from benchmarks import ours, stock_flax
 
-    if name in GPU_ONLY:
+    if name == "fcm-jax-graphs":
         return ours.command_line(job, ours.GRAPH_OPTIONS)
     return {
         "fcm-jax": ours.command_line,

@@ -21,8 +21,7 @@ from fcm_jax import analysis
 from fcm_jax.cli import main
 from fcm_jax.errors import InputError
 from fcm_jax.models import create_model
-from fcm_jax.models.layers import ConvLayer
-from fcm_jax.models.probing import intercept, layer_name
+from fcm_jax.models.probing import intercept_layers, layer_name
 
 IMAGES, LABELS = normal(6, 8, 8, 2), np.arange(6)
 MODEL = tiny_model(units=(2, 1), widths=(4, 6))
@@ -30,7 +29,7 @@ VARIABLES = random_variables(MODEL, IMAGES)
 
 
 def loss_with(change, variables=VARIABLES, images=IMAGES):
-    with intercept(ConvLayer, change):
+    with intercept_layers(change):
         logits, _ = MODEL.apply(variables, images, train=True, mutable=True)
     return optax.softmax_cross_entropy_with_integer_labels(logits, LABELS).mean()
 
@@ -43,7 +42,7 @@ def test_gradients_match_finite_differences():
 
         @jax.jit
         def loss(nudges):
-            with intercept(ConvLayer, lambda layer, call, x: call(x) + nudges[layer_name(layer)]):
+            with intercept_layers(lambda layer, call, x: call(x) + nudges[layer_name(layer)]):
                 logits, _ = model.apply(model_variables, IMAGES, train=True, mutable=True)
             return optax.softmax_cross_entropy_with_integer_labels(logits, LABELS).mean()
 
@@ -171,7 +170,7 @@ def test_lesions_match_editing_the_weights_and_compile_once(run):
     classifier, test = fcm_jax.load(run), fcm_jax.load_dataset("digits").test
     model, images = classifier.model, classifier.preprocessing(test.images)
     traces = []
-    with intercept(ConvLayer, lambda layer, call, x: traces.append(layer_name(layer)) or call(x)):
+    with intercept_layers(lambda layer, call, x: traces.append(layer_name(layer)) or call(x)):
         table = analysis.lesions(model, classifier.variables, images, test.labels)
     assert traces.count("stem") <= 1
     accuracy = {row["name"]: row["accuracy"] for row in table if row["removed"] != "stage"}

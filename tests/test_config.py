@@ -14,7 +14,6 @@ from fcm_jax.config import Study
 from fcm_jax.config_files import load_definition, named_configs
 from fcm_jax.errors import InputError
 from fcm_jax.models import list_models
-from fcm_jax.process import cpu_devices
 from fcm_jax.training.run_folder import default_workdir
 
 
@@ -126,8 +125,3 @@ def test_different_settings_never_share_a_default_folder():
     ]
     folders = {default_workdir(Config().override(change), "net") for change in changes * 2}
     assert len(folders) == len(changes)
-
-
-def test_cpu_devices_divide_the_batch():
-    assert [cpu_devices(128, cores) for cores in (1, 2, 6, 96)] == [1, 2, 4, 16]
-    assert [cpu_devices(batch, 2) for batch in (2, 33)] == [1, 1]

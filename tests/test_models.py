@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import pytest
 from helpers import ROOT, assert_close, normal, random_variables, tiny_model
 
+from fcm_jax import Config
 from fcm_jax.analysis.sizes import measure_size
 from fcm_jax.models import Network, ResNet, create_model, list_models
 from fcm_jax.models.layers import BatchNorm
 from fcm_jax.models.probing import intercept
-from fcm_jax.training import compiler_options
+from fcm_jax.training.devices import step_options
 from fcm_jax.weights import count_parameters
 
 # From He et al., torchvision, Keras and Zagoruyko's code: the class count, and the parameters.
@@ -158,9 +159,10 @@ def test_remat_saves_memory():
         def loss(variables, model=model):
             return model.apply(variables, images, train=True, mutable=True)[0].var()
 
-        program = jax.jit(jax.grad(loss)).lower(variables).compile(compiler_options())
+        options = step_options(Config().override({"model.remat": remat}))
+        program = jax.jit(jax.grad(loss)).lower(variables).compile(options)
         results[remat] = program.memory_analysis().temp_size_in_bytes, program(variables)
-    assert results[True][0] < 0.9 * results[False][0]
+    assert results[True][0] < 0.6 * results[False][0]
     assert_close(results[True][1], results[False][1])
 
 

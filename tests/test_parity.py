@@ -36,7 +36,7 @@ def test_baselines_match_keras(ours, theirs, size, monkeypatch):
         modules.append(module.path)
         return call(x)
 
-    with intercept((Conv, BatchNorm), note):
+    with intercept(Conv, note), intercept(BatchNorm, note, "state"):
         variables = random_variables(model, images)
 
     # Keras lists layers in graph order, so note the order in which it builds them instead.

@@ -14,9 +14,8 @@ from fcm_jax.analysis.comparison import without_remat
 from fcm_jax.analysis.labels import checked_labels
 from fcm_jax.models import FCMHead, Network
 from fcm_jax.models.layers import ConvLayer
-from fcm_jax.models.probing import intercept, kernel_of, layer_name, rms
+from fcm_jax.models.probing import intercept, intercept_layers, kernel_of, layer_name, rms
 from fcm_jax.tables import Table, by_depth
-from fcm_jax.training.devices import compiler_options
 from fcm_jax.weights import Variables
 
 POOLED = "pooled"
@@ -81,7 +80,7 @@ def layer_gradients(
     `images` are the network's float input. With `train`, BatchNorm uses the batch's statistics.
     """
     labels = checked_labels(labels, len(images), model.num_classes)
-    measured = jax.device_get(_compiled()(model, variables, images, labels, train))
+    measured = jax.device_get(_measure(model, variables, images, labels, train))
     return by_depth("layer", measured)
 
 
@@ -108,7 +107,7 @@ def _nudged_loss(
     def at_pool(_: FCMHead, call: Callable[[Array], Array], pooled: Array) -> Array:
         return call(nudge(POOLED, pooled))
 
-    with intercept(ConvLayer, at_layer), intercept(FCMHead, at_pool, "classify"):
+    with intercept_layers(at_layer), intercept(FCMHead, at_pool, "classify"):
         logits, _ = model.apply(
             {**variables, "params": params}, images, train=train, mutable="batch_stats"
         )
@@ -118,11 +117,7 @@ def _nudged_loss(
     return loss, (logits, activations)
 
 
-@functools.cache
-def _compiled() -> Any:
-    return jax.jit(_measure, static_argnums=(0, 4), compiler_options=compiler_options())
-
-
+@functools.partial(jax.jit, static_argnums=(0, 4))
 def _measure(
     model: Network, variables: Variables, images: Array, labels: Array, train: bool
 ) -> Any:

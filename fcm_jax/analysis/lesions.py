@@ -14,10 +14,9 @@ from fcm_jax.analysis.labels import checked_labels
 from fcm_jax.models import Network, ResNet
 from fcm_jax.models.head import contribution
 from fcm_jax.models.layers import ConvLayer
-from fcm_jax.models.probing import intercept, layer_name
+from fcm_jax.models.probing import intercept, intercept_layers, layer_name
 from fcm_jax.models.units import Unit, pad_shortcut
 from fcm_jax.tables import Row, Table
-from fcm_jax.training.devices import compiler_options
 from fcm_jax.weights import Variables
 
 BATCH_SIZE = 128
@@ -86,18 +85,14 @@ def _logit_terms(
     size = min(BATCH_SIZE, len(images))
     padded = np.pad(images, [(0, -len(images) % size), (0, 0), (0, 0), (0, 0)])
     model, variables = without_remat(model), jax.device_put(variables)
-    run = _compiled()
     batches = [
-        run(model, variables, x, removed_unit) for x in np.split(padded, len(padded) // size)
+        _batch_terms(model, variables, x, removed_unit)
+        for x in np.split(padded, len(padded) // size)
     ]
     return {name: np.concatenate([b[name] for b in batches])[: len(images)] for name in batches[0]}
 
 
-@functools.cache
-def _compiled() -> Any:
-    return jax.jit(_batch_terms, static_argnums=0, compiler_options=compiler_options())
-
-
+@functools.partial(jax.jit, static_argnums=0)
 def _batch_terms(model: Network, variables: Variables, images: Array, removed_unit: Array) -> Any:
     """`removed_unit` is traced, so that one compilation serves a whole sweep."""
     kept = {name: removed_unit != index for index, name in enumerate(_unit_names(model))}
@@ -122,5 +117,5 @@ def _batch_terms(model: Network, variables: Variables, images: Array, removed_un
             {name: classify(x) - offset for name, x in pooled.items()} | {OFFSET: offset}
         )
 
-    with intercept(ConvLayer, at_layer), intercept(Unit, at_unit):
+    with intercept_layers(at_layer), intercept(Unit, at_unit):
         return model.apply(variables, method=split_logits)

@@ -29,12 +29,12 @@ def _measure(model: Network, variables: Variables, images: Array, train: bool) -
     rows = OrderedDict()
 
     def at_unit(unit: Unit, call: Any, x: Array) -> Any:
-        output, activations = call(x)
+        output, layers = call(x)
         row = rows[layer_name(unit)] = OrderedDict[str, Array]()
-        for place, value in (("output", output), ("branch", activations[-1])):
+        for place, value in (("output", output), ("branch", layers[-1].activation)):
             row[f"{place}_squared_mean"] = (value.mean((0, 1, 2)) ** 2).mean()
             row[f"{place}_variance"] = value.var((0, 1, 2)).mean()
-        return output, activations
+        return output, layers
 
     with intercept(Unit, at_unit):
         model.apply(variables, images, train=train, mutable="batch_stats")

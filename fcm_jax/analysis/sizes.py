@@ -17,9 +17,9 @@ def measure_size(model: Network, image_size: int) -> tuple[int, int]:
     """Parameters, and the FLOPs (two per multiply-add) of convs and head for one colour image."""
     multiply_adds = []
 
-    def at_conv(conv: Conv, call: Any, x: jax.Array) -> jax.Array:
+    def at_conv(conv: Conv, call: Any, x: jax.Array) -> Any:
         y = call(x)
-        multiply_adds.append(y.size * math.prod(conv.size) * x.shape[-1] // conv.groups)
+        multiply_adds.append(y.output.size * math.prod(conv.size) * x.shape[-1] // conv.groups)
         return y
 
     with intercept(Conv, at_conv):

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 
 from fcm_jax import __version__
 from fcm_jax.cli.commands import COMMANDS
+from fcm_jax.cli.compilation_cache import keep_compiled_programs
 from fcm_jax.console import discard
 from fcm_jax.errors import FcmError, InputError
-from fcm_jax.process import restart_with_huge_pages
 
 
 def launch(*leading_arguments: str) -> None:
-    """The entry point of a process that is ours to tune."""
-    restart_with_huge_pages()
+    """The entry point of a process that is ours alone."""
+    keep_compiled_programs()
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     _silence_orbax_log()
     sys.exit(main([*leading_arguments, *sys.argv[1:]]))

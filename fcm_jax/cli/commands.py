@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -11,7 +10,6 @@ from fcm_jax.cli.parsing import parse, take_config
 from fcm_jax.config import Config, Study
 from fcm_jax.config_files import load_config, load_definition
 from fcm_jax.errors import InputError
-from fcm_jax.process import tune_jax
 from fcm_jax.tables import aligned
 
 CONFIG_HELP = "--config FILE, or a shipped config's name, sets the defaults of the options below."
@@ -22,7 +20,6 @@ def train(arguments: Sequence[str]) -> None:
     source, arguments = take_config(arguments)
     default = load_config(source) if source else Config()
     config = parse(Config, train, arguments, CONFIG_HELP, default=default)
-    tune_jax(config.batch_size // (config.cluster.processes or 1))
     from fcm_jax import training
     from fcm_jax.training.history import describe_left_out
 
@@ -40,7 +37,6 @@ def train(arguments: Sequence[str]) -> None:
 def evaluate(arguments: Sequence[str]) -> None:
     """Score a model on its test split, class by class, and draw its mistakes."""
     given = parse(options.Evaluate, evaluate, arguments)
-    tune_jax()
     from fcm_jax.analysis.runs import evaluate_run
     from fcm_jax.training.history import describe_left_out
 
@@ -63,7 +59,6 @@ def predict(arguments: Sequence[str]) -> None:
     given = parse(options.Predict, predict, arguments)
     _require(given.images, "name at least one image or folder")
     _require(given.top_k >= 1, "--top-k must be at least 1")
-    tune_jax()
     from fcm_jax.classifier import load
     from fcm_jax.cli.predictions import print_predictions
 
@@ -95,7 +90,6 @@ def gradflow(arguments: Sequence[str]) -> None:
         min(given.examples, given.test_examples) >= 2,
         "--examples and --test-examples must be at least 2",
     )
-    tune_jax(cores=1)
     from fcm_jax.analysis.gradflow import gradflow as write
 
     configured = source or given.settings.override({"data.dir": None}) != Config()
@@ -116,7 +110,6 @@ def study(arguments: Sequence[str]) -> None:
     definition = load_definition(given.config, Study)
     if given.seeds is not None:
         definition = dataclasses.replace(definition, seeds=given.seeds)
-    tune_jax(math.gcd(*(arm.batch_size for arm in definition.arms.values())))
     from fcm_jax.analysis.arms import collect
     from fcm_jax.analysis.report import readable, results_table
     from fcm_jax.analysis.study import run_study

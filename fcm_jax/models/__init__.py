@@ -1,11 +1,11 @@
 """The networks, as Flax linen modules. Nothing here reads a file or changes a JAX setting."""
 
 from fcm_jax.models.catalog import create_model, list_models
-from fcm_jax.models.conv import plain_convolutions
 from fcm_jax.models.head import FCMHead, Tap, aggregate
 from fcm_jax.models.network import Network
 from fcm_jax.models.resnet import ResNet
 from fcm_jax.models.torch_weights import from_torch
+from fcm_jax.ops.operation import plain_convolutions
 
 __all__ = [
     "FCMHead",

@@ -8,11 +8,13 @@ from flax import struct
 from jax import Array
 
 from fcm_jax.models.layers import BatchNorm
+from fcm_jax.ops.reference import pool
 
 
 @struct.dataclass
 class Tap:
-    """An NHWC activation on its way to the head.
+    """An activation on its way to the head: (batch, height, width, channels), or (batch, tokens,
+    channels), or with any other axes between the first and the last, all of which get averaged.
 
     `stride` is the product of the strides that come after it in the backbone: keeping every
     `stride`-th pixel gives the grid of the backbone's output, on odd image sizes too.
@@ -25,8 +27,7 @@ class Tap:
 
 def contribution(tap: Tap, projections: Mapping[str, Array]) -> Array:
     """One tap's term of `aggregate`, of shape (batch, width)."""
-    kept = tap.value[:, :: tap.stride, :: tap.stride]
-    pooled = kept.mean((1, 2), dtype=jnp.promote_types(kept.dtype, jnp.float32))
+    pooled = pool(tap.value, tap.stride)
     return pooled @ projections[tap.name] if tap.name in projections else pooled
 
 
@@ -44,8 +45,37 @@ def aggregate(taps: Sequence[Tap], projections: Mapping[str, Array]) -> Array:
     >>> aggregate(taps, {"early": jnp.array([[10.0, 20.0]])}).tolist()
     [[11.0, 21.0]]
     """
-    first, *others = (contribution(tap, projections) for tap in taps)
-    return sum(others, first)
+    terms = [pool(tap.value, tap.stride) for tap in taps if tap.name not in projections]
+    if projected := [tap for tap in taps if tap.name in projections]:
+        # Side by side, the taps take one product instead of one each.
+        pooled = jnp.concatenate([pool(tap.value, tap.stride) for tap in projected], axis=1)
+        terms.append(pooled @ jnp.concatenate([projections[tap.name] for tap in projected]))
+    return sum(terms[1:], terms[0])
+
+
+def check_taps(taps: Sequence[Tap], strided: bool) -> None:
+    names = [tap.name for tap in taps]
+    if not names or len(set(names)) < len(names):
+        raise ValueError(f"FCMHead needs at least one tap, each with its own name: got {names}")
+    last = taps[-1].value.shape
+    for tap in taps:
+        shape = tap.value.shape
+        if len(shape) < 2 or shape[0] != last[0]:
+            raise ValueError(
+                f"tap {tap.name!r} has shape {shape}, but every tap needs the batch as its first "
+                f"axis and channels as its last. The last tap has shape {last}."
+            )
+        comparable = zip(shape[1:-1], last[1:-1], strict=True) if len(shape) == len(last) else ()
+        if tap.stride < 1 or (strided and not all(_fits(tap.stride, *pair) for pair in comparable)):
+            raise ValueError(
+                f"tap {tap.name!r} of shape {shape} cannot reach the last tap's {last} at stride "
+                f"{tap.stride}. Give it the product of the strides that come after it."
+            )
+
+
+def _fits(stride: int, side: int, last_side: int) -> bool:
+    """Unpadded convs and pools trim the edges, so the strided grid may be somewhat the larger."""
+    return last_side <= -(-side // stride) < max(2 * last_side, 3)
 
 
 class FCMHead(nn.Module):
@@ -65,9 +95,7 @@ class FCMHead(nn.Module):
     gated: bool = False
 
     def __call__(self, taps: Sequence[Tap], *, train: bool) -> Array:
-        names = [tap.name for tap in taps]
-        if not names or len(set(names)) < len(names):
-            raise ValueError(f"FCMHead needs at least one tap, each with its own name: got {names}")
+        check_taps(taps, strided=not self.lean)
         return self.classify(aggregate(*self.connect(taps)), train=train)
 
     @nn.compact

@@ -9,8 +9,10 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
-from fcm_jax.models.layers import ConvLayer, max_pool, relu
+from fcm_jax.models.layers import ConvLayer
 from fcm_jax.models.network import Activations, Network
+from fcm_jax.ops.pool import max_pool
+from fcm_jax.ops.reference import relu
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,24 @@
 """The layers that every network here is built from."""
 
-from typing import Any, Literal
+import math
+from typing import Any, Literal, NamedTuple
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from fcm_jax.models.conv import Window, conv2d, conv2d_relu
+from fcm_jax.ops import reference
+from fcm_jax.ops.conv import conv_layer
+from fcm_jax.ops.reference import Inputs, Layer, Results, Window
 
 Dtype = Any
+
+
+class NormState(NamedTuple):
+    scale: Array | None
+    bias: Array
+    mean: nn.Variable
+    var: nn.Variable
 
 
 class BatchNorm(nn.Module):
@@ -23,25 +32,66 @@ class BatchNorm(nn.Module):
     momentum: float = 0.9
     use_scale: bool = True
 
-    @nn.compact
     def __call__(self, x: Array, *, train: bool) -> Array:
-        axes, shape = tuple(range(x.ndim - 1)), x.shape[-1:]
-        running_mean = self.variable("batch_stats", "mean", jnp.zeros, shape, jnp.float32)
-        running_var = self.variable("batch_stats", "var", jnp.ones, shape, jnp.float32)
-        wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
-        mean, var = running_mean.value, running_var.value
+        state = self.state(x.shape[-1])
+        mean, var = state.mean.value, state.var.value
         if train:
-            mean = wide.mean(axes)
-            var = jnp.maximum(jnp.square(wide).mean(axes) - jnp.square(mean), 0)
-            if not self.is_initializing():
-                running_mean.value += (1 - self.momentum) * (mean - running_mean.value)
-                running_var.value += (1 - self.momentum) * (var - running_var.value)
+            mean, var = reference.moments(x)
+            self.record(state, mean, var, x.shape)
+        gain, shift = reference.standardizing(mean, var, self.epsilon, state.scale, state.bias)
+        return reference.affine(x, gain, shift)
 
-        gain = lax.rsqrt(var + self.epsilon)
-        if self.use_scale:
-            gain *= self.param("scale", nn.initializers.ones, shape, jnp.float32)
-        shift = self.param("bias", nn.initializers.zeros, shape, jnp.float32) - mean * gain
-        return (wide * jnp.expand_dims(gain, axes) + jnp.expand_dims(shift, axes)).astype(x.dtype)
+    @nn.nowrap
+    def after(self, layer: Layer, inputs: Inputs, *, train: bool) -> Results:
+        """Run a conv layer with this BatchNorm inside it."""
+        scale, bias, mean, var = state = self.state(inputs.kernel.shape[-1])
+        if train:
+            layer = layer._replace(epsilon=self.epsilon)
+        else:
+            scale, bias = reference.standardizing(mean.value, var.value, self.epsilon, scale, bias)
+        results = conv_layer(layer, inputs._replace(scale=scale, bias=bias))
+        if train:
+            self.record(state, results.mean, results.variance, results.output.shape)
+        return results
+
+    @nn.compact
+    def state(self, features: int) -> NormState:
+        like = (features,), jnp.float32
+        return NormState(
+            self.param("scale", nn.initializers.ones, *like) if self.use_scale else None,
+            self.param("bias", nn.initializers.zeros, *like),
+            self.variable("batch_stats", "mean", jnp.zeros, *like),
+            self.variable("batch_stats", "var", jnp.ones, *like),
+        )
+
+    @nn.nowrap
+    def record(self, state: NormState, mean: Any, var: Any, shape: tuple[int, ...]) -> None:
+        if self.is_initializing():
+            return
+        if math.prod(shape[:-1]) == 1:
+            raise ValueError(
+                f"BatchNorm {'.'.join(self.path)} gets one value for each channel, which it would "
+                "turn into a constant. Train on a batch of two images or more, or pass train=False."
+            )
+        state.mean.value += (1 - self.momentum) * (mean - state.mean.value)
+        state.var.value += (1 - self.momentum) * (var - state.var.value)
+
+
+class Join(NamedTuple):
+    """Where a layer's activation goes. Done by the layer itself, this spares sweeps over memory.
+
+    Attributes:
+        shortcut: Added to the activation.
+        relu: Apply a ReLU to that sum. The layer must then have none of its own.
+        tap_stride: If given, also average every `tap_stride`-th pixel of the activation.
+    """
+
+    shortcut: Array | None = None
+    relu: bool = False
+    tap_stride: int | None = None
+
+
+UNJOINED = Join()
 
 
 class Conv(nn.Module):
@@ -59,26 +109,41 @@ class Conv(nn.Module):
     relu: bool = False
 
     @nn.compact
-    def __call__(self, x: Array) -> Array:
+    def __call__(
+        self, x: Array, norm: BatchNorm | None = None, join: Join = UNJOINED, *, train: bool = False
+    ) -> Results:
+        """`norm` comes before the ReLU, and takes the place of a bias."""
         shape = (*self.size, x.shape[-1] // self.groups, self.features)
         kernel = self.param("kernel", nn.initializers.he_normal(), shape, jnp.float32)
+        inputs = Inputs(x, kernel.astype(x.dtype), shortcut=join.shortcut)
         margins = tuple((n // 2, n // 2) if self.padding == "same" else (0, 0) for n in self.size)
-        kernel, window = kernel.astype(x.dtype), Window(self.stride, margins, self.groups)
-        if not self.use_bias:
-            y = conv2d(x, kernel, window)
-            return relu(y) if self.relu else y
-        bias = self.param("bias", nn.initializers.zeros, (self.features,), jnp.float32)
-        bias = jnp.expand_dims(bias.astype(x.dtype), (0, 1, 2))
-        return (
-            conv2d_relu(x, kernel, bias, window) if self.relu else conv2d(x, kernel, window) + bias
+        layer = Layer(
+            Window(self.stride, margins, self.groups),
+            relu="activation" if self.relu else "output" if join.relu else None,
+            tap_stride=join.tap_stride,
         )
+        if norm is not None:
+            return norm.after(layer, inputs, train=train)
+        if self.use_bias:
+            bias = self.param("bias", nn.initializers.zeros, (self.features,), jnp.float32)
+            inputs = inputs._replace(bias=bias)
+        return conv_layer(layer, inputs)
+
+
+class Joined(NamedTuple):
+    """`entry` is the layer's input again; a shortcut that starts there is quicker backwards."""
+
+    entry: Array
+    activation: Array
+    pooled: Array | None
+    output: Array
 
 
 class ConvLayer(nn.Module):
     """A conv, then optionally BatchNorm and ReLU. Its output is the layer's *activation*.
 
     Whatever counts as a layer of a backbone is one of these, which is how `fcm_jax.analysis`
-    finds and probes it. Unless `use_bias` says otherwise, it has a bias when it has no BatchNorm.
+    finds and probes it. `use_bias` applies only without BatchNorm.
     """
 
     features: int
@@ -88,40 +153,17 @@ class ConvLayer(nn.Module):
     groups: int = 1
     norm: bool = True
     relu: bool = True
-    use_bias: bool | None = None
+    use_bias: bool = True
     use_scale: bool = True
     epsilon: float = 1e-5
 
-    @nn.compact
     def __call__(self, x: Array, *, train: bool) -> Array:
-        use_bias = not self.norm if self.use_bias is None else self.use_bias
-        conv = Conv(
-            self.features,
-            self.size,
-            self.stride,
-            self.padding,
-            self.groups,
-            use_bias,
-            relu=self.relu and not self.norm,
-            name="conv",
-        )
-        if not self.norm:
-            return conv(x)
-        x = BatchNorm(self.epsilon, use_scale=self.use_scale, name="norm")(conv(x), train=train)
-        return relu(x) if self.relu else x
+        return self.joined(x, UNJOINED, train=train).activation
 
-
-@jax.custom_jvp
-def relu(x: Array) -> Array:
-    """A ReLU whose gradient reads its output, which the next layer has to keep anyway."""
-    return jnp.maximum(x, 0)
-
-
-relu.defjvps(lambda tangent, output, _: jnp.where(output > 0, tangent, 0))
-
-
-def max_pool(x: Array, padding: int = 0) -> Array:
-    """The 3x3, stride-2 pool of the ImageNet networks. It follows a ReLU, so zeros can pad it."""
-    # jax2onnx needs the pools' arguments as keywords, and would ignore their own padding.
-    x = jnp.pad(x, [(0, 0), (padding, padding), (padding, padding), (0, 0)]) if padding else x
-    return nn.max_pool(x, window_shape=(3, 3), strides=(2, 2))
+    @nn.compact
+    def joined(self, x: Array, join: Join, *, train: bool) -> Joined:
+        geometry = self.features, self.size, self.stride, self.padding, self.groups
+        conv = Conv(*geometry, self.use_bias, self.relu, name="conv")
+        norm = BatchNorm(self.epsilon, use_scale=self.use_scale, name="norm") if self.norm else None
+        output, entry, activation, _, pooled, *_ = conv(x, norm, join, train=train)
+        return Joined(entry, output if activation is None else activation, pooled, output)

@@ -13,10 +13,14 @@ from fcm_jax.models.layers import Dtype
 
 
 class Activations(NamedTuple):
-    """What a backbone computes, in depth order. Under `jit` the unused parts cost nothing."""
+    """What a backbone computes, in depth order. Under `jit` the unused parts cost nothing.
+
+    `pooled` has, by name, the taps that their layers have already averaged for the head.
+    """
 
     stages: OrderedDict[str, Array]
     taps: list[Tap]
+    pooled: dict[str, Array | None] | None = None
 
     @property
     def output(self) -> Array:
@@ -29,14 +33,15 @@ class Network(nn.Module, kw_only=True):
     Attributes:
         head: "fcm" pools every conv layer as the paper does, "lean" does so with shared
             projections, and "last" pools only the backbone's output.
-        head_norm: Apply BatchNorm to the pooled vector.
+        head_norm: Apply BatchNorm to the pooled vector. By default a head with ungated taps
+            does, as their bare sum diverges at ordinary learning rates.
         head_gates: Start every tap at zero weight; see `FCMHead`.
         dtype: What the backbone computes in. Parameters, statistics and the head stay float32.
     """
 
     num_classes: int
     head: Literal["fcm", "lean", "last"] = "last"
-    head_norm: bool = False
+    head_norm: bool | None = None
     head_gates: bool = False
     dtype: Dtype = jnp.float32
 
@@ -49,11 +54,13 @@ class Network(nn.Module, kw_only=True):
                 raise ValueError(f"{name} must be one of {choices}, not {getattr(self, name)!r}")
         if self.num_classes < 1:
             raise ValueError(f"num_classes must be at least 1, not {self.num_classes}")
+        if self.head_norm is None:
+            self.head_norm = self.head != "last" and not self.head_gates
         super().__post_init__()
 
     def setup(self) -> None:
         self.readout = FCMHead(
-            self.num_classes, self.head_norm, self.head == "lean", self.head_gates
+            self.num_classes, bool(self.head_norm), self.head == "lean", self.head_gates
         )
 
     def __call__(self, images: Array, *, train: bool, freeze_backbone: bool = False) -> Array:
@@ -73,6 +80,11 @@ class Network(nn.Module, kw_only=True):
         """What the head adds up: the taps that it uses, and the backbone's output once."""
         activations = self.activations(images, train=train)
         taps = [] if self.head == "last" else activations.taps
+        pooled = activations.pooled or {}
+        taps = [
+            tap if (mean := pooled.get(tap.name)) is None else Tap(tap.name, mean, tap.stride)
+            for tap in taps
+        ]
         if taps and self.last_tap_is_output():
             return taps
         return [*taps, Tap("output", activations.output)]
@@ -96,6 +108,11 @@ class Network(nn.Module, kw_only=True):
 
     def last_tap_is_output(self) -> bool:
         return False
+
+    @nn.nowrap
+    def pooling(self, stride: int) -> int | None:
+        """The stride at which the head averages a tap of that stride, if it uses taps at all."""
+        return {"fcm": stride, "lean": 1, "last": None}[self.head]
 
 
 def variable_shapes(model: Network, image_shape: tuple[int, int, int]) -> dict[str, Any]:

@@ -7,6 +7,9 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
+from fcm_jax.models.layers import ConvLayer, Join, Joined
+from fcm_jax.ops import reference
+
 M = TypeVar("M", bound=nn.Module)
 
 
@@ -25,6 +28,25 @@ def intercept(
     return nn.intercept_methods(interceptor)
 
 
+def intercept_layers(wrapper: Callable[[ConvLayer, Callable[[Array], Array], Array], Array]) -> Any:
+    """A context in which each conv layer's activation is `wrapper(layer, call, x)`.
+
+    The tap and the sum with the shortcut then follow from that result.
+    """
+
+    def interceptor(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+        if not (isinstance(context.module, ConvLayer) and context.method_name == "joined"):
+            return method(*args, **kwargs)
+        x, (shortcut, rectified, tap_stride) = args
+        activation = wrapper(context.module, lambda x: method(x, Join(), **kwargs).activation, x)
+        rest = reference.join(
+            activation, shortcut, reference.relu if rectified else None, tap_stride
+        )
+        return Joined(x, activation, *rest)
+
+    return nn.intercept_methods(interceptor)
+
+
 def layer_name(module: nn.Module) -> str:
     """Such as "stage1_unit2.layer1". A layer's tap has the same name."""
     return ".".join(module.path)
@@ -37,4 +59,4 @@ def kernel_of(params: Any, layer: str) -> Array:
 
 
 def rms(x: Array) -> Array:
-    return jnp.sqrt(jnp.square(x.astype(jnp.promote_types(x.dtype, jnp.float32))).mean())
+    return jnp.sqrt(jnp.square(reference.widened(x)).mean())

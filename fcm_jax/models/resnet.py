@@ -8,9 +8,11 @@ import flax.linen as nn
 from jax import Array
 
 from fcm_jax.models.head import Tap
-from fcm_jax.models.layers import BatchNorm, ConvLayer, max_pool, relu
+from fcm_jax.models.layers import BatchNorm, ConvLayer, Join
 from fcm_jax.models.network import Activations, Network
 from fcm_jax.models.units import ShortcutStyle, Unit, UnitStyle
+from fcm_jax.ops.pool import max_pool
+from fcm_jax.ops.reference import relu
 
 BOTTLENECK_EXPANSION = 4
 
@@ -56,29 +58,28 @@ class ResNet(Network, kw_only=True):
 
     @nn.compact
     def backbone(self, x: Array, *, train: bool) -> Activations:
-        remaining_stride = 2 ** (len(self.units) - 1)
-        x = self._stem()(x, train=train)
-        if self.stem == "imagenet":
-            taps = [Tap("stem", x, 2 * remaining_stride)]
-            x = max_pool(x, padding=1)
-        else:
-            taps = [Tap("stem", x, remaining_stride)]
+        stem_stride = 2 ** (len(self.units) - (self.stem == "small"))
+        stem = self._stem().joined(x, Join(tap_stride=self.pooling(stem_stride)), train=train)
+        taps, pooled = [Tap("stem", stem.activation, stem_stride)], {"stem": stem.pooled}
+        x = max_pool(stem.output, padding=1) if self.stem == "imagenet" else stem.output
         stages = OrderedDict(stem=x)
 
-        for stage in range(len(self.units)):
-            for unit in self._units(stage):
-                x, activations = unit(x, train)
-                if self.tap == "unit":
-                    activations[-1] = x
-                for number, activation in enumerate(activations, 1):
-                    if number == (2 if self.bottleneck else 1):
-                        remaining_stride //= unit.stride
-                    taps.append(Tap(f"{unit.name}.layer{number}", activation, remaining_stride))
+        for stage, count in enumerate(self.units):
+            for index in range(count):
+                x, layers = self._unit(stage, index)(x, train)
+                strides = self._tap_strides(stage, index)
+                for number, (layer, stride) in enumerate(zip(layers, strides, strict=True), 1):
+                    name = f"{_unit_name(stage, index)}.layer{number}"
+                    if self.tap == "unit" and number == len(layers):
+                        taps.append(Tap(name, x, stride))
+                    else:
+                        taps.append(Tap(name, layer.activation, stride))
+                        pooled[name] = layer.pooled
             stages[f"stage{stage + 1}"] = x
 
         if self.unit == "preact":
             stages["final"] = relu(BatchNorm(name="final_norm")(x, train=train))
-        return Activations(stages, taps)
+        return Activations(stages, taps, pooled)
 
     @nn.nowrap
     def unit_names(self) -> list[str]:
@@ -105,23 +106,32 @@ class ResNet(Network, kw_only=True):
         )
 
     @nn.nowrap
-    def _units(self, stage: int) -> list[Unit]:
-        count, width = self.units[stage], self.widths[stage]
-        strided = 0 if self.downsample == "first" else count - 1
+    def _unit(self, stage: int, index: int) -> Unit:
+        width = self.widths[stage]
         inner = math.ceil(width / BOTTLENECK_EXPANSION) * self.inner_scale
         unit_class = nn.remat(Unit, static_argnums=(2,)) if self.remat else Unit
-        return [
-            unit_class(
-                width,
-                stride=2 if stage > 0 and index == strided else 1,
-                style=self.unit,
-                shortcut=self.shortcut,
-                bottleneck=inner if self.bottleneck else None,
-                groups=self.groups,
-                name=_unit_name(stage, index),
-            )
-            for index in range(count)
-        ]
+        return unit_class(
+            width,
+            stride=2 if index == self._strided_unit(stage) else 1,
+            style=self.unit,
+            shortcut=self.shortcut,
+            tap_strides=tuple(map(self.pooling, self._tap_strides(stage, index))),
+            bottleneck=inner if self.bottleneck else None,
+            groups=self.groups,
+            name=_unit_name(stage, index),
+        )
+
+    @nn.nowrap
+    def _strided_unit(self, stage: int) -> int:
+        """Its index in the stage. The first stage has none."""
+        return -1 if stage == 0 else 0 if self.downsample == "first" else self.units[stage] - 1
+
+    @nn.nowrap
+    def _tap_strides(self, stage: int, index: int) -> tuple[int, ...]:
+        """For each layer of a unit, the product of the strides that come after it."""
+        later_stages, strided = 2 ** (len(self.units) - 1 - stage), self._strided_unit(stage)
+        before, after = (later_stages * (2 if strided >= i else 1) for i in (index, index + 1))
+        return (before, after, after) if self.bottleneck else (after, after)
 
 
 def _unit_name(stage: int, index: int) -> str:

@@ -6,7 +6,8 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
-from fcm_jax.models.layers import BatchNorm, Conv, ConvLayer, relu
+from fcm_jax.models.layers import BatchNorm, Conv, ConvLayer, Join, Joined
+from fcm_jax.ops.reference import relu
 
 UnitStyle = Literal["fcm", "he", "preact"]
 ShortcutStyle = Literal["pad", "projection", "none"]
@@ -20,7 +21,7 @@ def pad_shortcut(x: Array, width: int, stride: int) -> Array:
 
 
 class Unit(nn.Module):
-    """`x + F(x)`, returned with the activation of each conv layer of `F`.
+    """`x + F(x)`, returned with what each conv layer of `F` gave.
 
     With `C` for a conv, `N` for BatchNorm and `R` for ReLU, the styles are:
 
@@ -29,32 +30,37 @@ class Unit(nn.Module):
         preact   x + (N R C  N R C)     He et al.'s identity mappings, Wide ResNet
 
     With `bottleneck` set, `F` is a 1x1, a 3x3 and a 1x1 conv with that many channels between them.
+    `tap_strides` has each layer's `Join.tap_stride`.
     """
 
     width: int
     stride: int
     style: UnitStyle
     shortcut: ShortcutStyle
+    tap_strides: tuple[int | None, ...]
     bottleneck: int | None = None
     groups: int = 1
 
     @nn.compact
-    def __call__(self, x: Array, train: bool) -> tuple[Array, list[Array]]:
-        entry = x
-        if self.style == "preact":
-            entry = relu(BatchNorm(name="norm")(x, train=train))
-        branch, activations = entry, []
-        for layer in self._layers():
-            branch = layer(branch, train=train)
-            activations.append(branch)
+    def __call__(self, x: Array, train: bool) -> tuple[Array, list[Joined]]:
+        preact = self.style == "preact"
+        branch = relu(BatchNorm(name="norm")(x, train=train)) if preact else x
+        *inner, last = self._layers()
+        results = []
+        for layer, tap_stride in zip(inner, self.tap_strides, strict=False):
+            results.append(layer.joined(branch, Join(tap_stride=tap_stride), train=train))
+            branch = results[-1].output
 
+        entry = results[0].entry
         if self.shortcut == "none":
-            x = branch
+            shortcut = None
         elif self.shortcut == "pad" or (x.shape[-1], self.stride) == (self.width, 1):
-            x = branch + pad_shortcut(x, self.width, self.stride)
+            shortcut = pad_shortcut(x if preact else entry, self.width, self.stride)
         else:
-            x = branch + self._project(entry, train)
-        return relu(x) if self.style == "he" else x, activations
+            shortcut = self._project(entry, train)
+        join = Join(shortcut, self.style == "he", self.tap_strides[-1])
+        results.append(last.joined(branch, join, train=train))
+        return results[-1].output, results
 
     @nn.nowrap
     def _layers(self) -> list[ConvLayer]:
@@ -74,7 +80,7 @@ class Unit(nn.Module):
                 norm={"fcm": last, "he": True, "preact": not last}[self.style],
                 relu=not last,
                 # In a pre-activation network, BatchNorm follows the sum and would cancel a bias.
-                use_bias=False if self.style == "preact" else None,
+                use_bias=self.style != "preact",
                 name=f"layer{number}",
             )
             layers.append(layer)
@@ -82,7 +88,6 @@ class Unit(nn.Module):
 
     @nn.nowrap
     def _project(self, x: Array, train: bool) -> Array:
-        x = Conv(self.width, (1, 1), self.stride, name="shortcut_conv")(x)
-        if self.style == "preact":
-            return x
-        return BatchNorm(name="shortcut_norm")(x, train=train)
+        conv = Conv(self.width, (1, 1), self.stride, name="shortcut_conv")
+        norm = None if self.style == "preact" else BatchNorm(name="shortcut_norm")
+        return conv(x, norm, train=train).output

@@ -1,7 +1,6 @@
 """Training: pure steps, the host loop around them, and the run folder that it writes."""
 
-from fcm_jax.training.devices import compiler_options
 from fcm_jax.training.run import Result, train
 from fcm_jax.training.run_folder import RunFolder
 
-__all__ = ["Result", "RunFolder", "compiler_options", "train"]
+__all__ = ["Result", "RunFolder", "train"]

@@ -10,8 +10,8 @@ import numpy as np
 import psutil
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from fcm_jax.config import Config
 from fcm_jax.errors import FcmError
-from fcm_jax.process import usable_cores
 
 T = TypeVar("T")
 
@@ -51,22 +51,14 @@ def compute_dtype(precision: str, device: Any) -> Any:
     return jnp.dtype("bfloat16" if supported else "float32")
 
 
-def compiler_options(deterministic: bool = False) -> dict[str, Any]:
-    """XLA options for a `jit` whose batch is sharded over all devices."""
+def step_options(config: Config) -> dict[str, Any]:
+    """What XLA must be told to honour `deterministic` and `model.remat`."""
     options: dict[str, Any] = {}
-    if deterministic:
+    if config.deterministic:
         options |= {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}
-    if jax.default_backend() == "cpu":
-        options["xla_cpu_prefer_vector_width"] = 512
-        options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
-        # The combiner walks the whole program for each BatchNorm, which is quadratic in the depth.
-        skipped = ["cpu-all-reduce-combiner", "all-reduce-combiner"]
-        # This drops the barriers of `remat`, after which the recomputation is merged away.
-        skipped.append("cse_barrier_expander")
-        if jax.local_device_count() >= usable_cores():
-            # Each core has a device's work already; splitting its loops further only adds waits.
-            skipped.append("cpu-parallel-task-assigner")
-        options["xla_disable_hlo_passes"] = ",".join(skipped)
+    if config.model.remat and jax.default_backend() == "cpu":
+        # This pass drops the barriers of `remat`, after which the recomputation is merged away.
+        options["xla_disable_hlo_passes"] = "cse_barrier_expander"
     return options
 
 

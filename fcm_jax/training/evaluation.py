@@ -1,7 +1,6 @@
 """Run a network over images, and score the result."""
 
 import functools
-import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -11,11 +10,9 @@ from jax.sharding import NamedSharding
 from scipy.special import log_softmax
 
 from fcm_jax.data.dataset import Images
-from fcm_jax.models.conv.chunks import scan_chunks
 from fcm_jax.training import devices
 from fcm_jax.weights import Card, Variables
 
-PIXELS_PER_CHUNK = 16 * 32 * 32
 ROWS_JUDGED_AT_ONCE = 128
 
 
@@ -95,17 +92,4 @@ def infer(
 
 @functools.cache
 def _compiled_forward(sharding: NamedSharding) -> Any:
-    def program(card: Card, variables: Variables, images: jax.Array) -> jax.Array:
-        if jax.default_backend() != "cpu":
-            return forward(card, variables, images)
-        # A few images at a time go through the whole network, so that they stay in cache.
-        size = max(4, PIXELS_PER_CHUNK // math.prod(card.preprocessing.input_size))
-        return scan_chunks(
-            lambda x: (forward(card, variables, x), None),
-            images,
-            lanes=sharding.num_devices,
-            size=size,
-        )[0]
-
-    everywhere, options = devices.replicated(sharding), devices.compiler_options()
-    return jax.jit(program, static_argnums=0, out_shardings=everywhere, compiler_options=options)
+    return jax.jit(forward, static_argnums=0, out_shardings=devices.replicated(sharding))

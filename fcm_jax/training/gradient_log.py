@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from fcm_jax.models.layers import ConvLayer
-from fcm_jax.models.probing import intercept, kernel_of, layer_name, rms
+from fcm_jax.models.probing import intercept_layers, kernel_of, layer_name, rms
 from fcm_jax.training import steps
 from fcm_jax.training.logs import Row
 from fcm_jax.training.steps import Batch, Recipe, TrainState
@@ -34,7 +34,7 @@ def _measure(recipe: Recipe, state: TrainState, batch: Batch) -> Any:
         layers.append(layer_name(layer))
         return call(x)
 
-    with intercept(ConvLayer, note):
+    with intercept_layers(note):
         gradient, _ = steps.loss_gradient(recipe, state, batch)
     trees = (state.variables["params"], gradient)
     return OrderedDict((name, [rms(kernel_of(tree, name)) for tree in trees]) for name in layers)

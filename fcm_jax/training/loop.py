@@ -69,7 +69,7 @@ class Loop:
 
     def compile(self) -> feeds.Feed:
         split, stream = self.plan.dataset.train, self.config.data.stream
-        options = devices.compiler_options(self.config.deterministic)
+        options = devices.step_options(self.config)
         if stream == "always" or (stream == "auto" and cluster.largest(not _fits(split))[0]):
             return feeds.StreamingFeed(
                 self.recipe, self.state, self.batches, self.sharding, options

@@ -150,12 +150,8 @@ def _build_model(name: str, config: ModelConfig, source: Trained | None) -> Netw
         source.card.architecture() if source and source.card.name == name else {}
     )
     fields |= {key: value for key in _ARCHITECTURE if (value := getattr(config, key)) is not None}
-    if config.head in ("fcm", "lean"):
-        if source is None:
-            # A bare sum of taps diverges at the default rates.
-            fields.setdefault("head_norm", True)
-        elif source.card.model.head == "last":
-            fields["head_gates"] = True
+    if config.head in ("fcm", "lean") and source and source.card.model.head == "last":
+        fields["head_gates"] = True
     try:
         if config.remat:
             create_model(name, remat=True)

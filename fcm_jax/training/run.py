@@ -12,7 +12,6 @@ from fcm_jax.config import Config
 from fcm_jax.console import say, warn
 from fcm_jax.data import Dataset
 from fcm_jax.data.fingerprints import Learned
-from fcm_jax.process import return_freed_memory
 from fcm_jax.tables import cell_text
 from fcm_jax.training import cluster, devices, history
 from fcm_jax.training.loop import Loop
@@ -139,7 +138,6 @@ def _complete(loop: Loop, left_out: int) -> dict[str, Any]:
     feed = loop.compile()
     compile_seconds = time.perf_counter() - start
     say(f"Compiled in {compile_seconds:.1f} s.")
-    return_freed_memory()
     devices.check_memory(feed.program)
     loop.run(feed)
 
