@@ -1,8 +1,16 @@
-"""What this process may use."""
+"""The cores and the memory of this process."""
 
+import ctypes
 import os
+import platform
 import sys
 
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def return_freed_memory() -> None:
+    """Give back the hundreds of megabytes that compiling leaves unused in glibc's heap."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

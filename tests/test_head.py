@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from helpers import assert_close, normal, random_variables, tiny_model
 
-from fcm_jax.models import FCMHead, Tap
+from fcm_jax.models import FCMHead, Tap, aggregate
 
 
 def literal_logits(model, variables, images):
@@ -83,3 +83,20 @@ def test_taps_with_one_name_are_refused():
     taps = [Tap("a", normal(1, 2, 2, 2))] * 2
     with pytest.raises(ValueError, match="own name"):
         FCMHead(2).init(jax.random.key(0), taps, train=False)
+
+
+@pytest.mark.parametrize("between", [(), (5,), (3, 4), (2, 3, 4)])
+def test_every_axis_between_batch_and_channels_is_pooled(between):
+    value = normal(6, *between, 7)
+    assert_close(aggregate([Tap("a", value)], {}), value.reshape(6, -1, 7).mean(1))
+
+
+@pytest.mark.parametrize("stride", [0, 1, 2, 8])
+def test_a_stride_that_the_shapes_rule_out_is_refused(stride):
+    def init(stride):
+        taps = [Tap("early", normal(2, 16, 16, 3), stride), Tap("late", normal(2, 4, 4, 5))]
+        return FCMHead(2).init(jax.random.key(0), taps, train=False)
+
+    assert "project_early" in init(4)["params"]
+    with pytest.raises(ValueError, match=f"'early'.* at stride {stride}"):
+        init(stride)

@@ -9,7 +9,7 @@ from helpers import ROOT, assert_close, normal, random_variables, tiny_model
 
 from fcm_jax import Config
 from fcm_jax.analysis.sizes import measure_size
-from fcm_jax.models import Network, ResNet, create_model, list_models
+from fcm_jax.models import Network, ResNet, create_model, initializers, list_models
 from fcm_jax.models.layers import BatchNorm
 from fcm_jax.models.probing import intercept
 from fcm_jax.training.devices import step_options
@@ -199,3 +199,30 @@ assert before[0].items() <= jax.config.values.items() and before[1] == dict(os.e
 assert not jax._src.xla_bridge.backends_are_initialized()
 """
     subprocess.run([sys.executable, "-c", script], check=True, cwd=ROOT)
+
+
+@pytest.mark.parametrize("shape", [(3, 3, 3, 16), (16, 64), (3, 3, 100, 90)])
+@pytest.mark.parametrize("name", ["he_normal", "lecun_normal"])
+def test_initial_weights_are_those_of_flax(name, shape):
+    key = jax.random.key(3)
+    expected = getattr(nn.initializers, name)()(key, shape)
+    assert_close(getattr(initializers, name)(key, shape), expected, 1e-6)
+
+
+@pytest.mark.parametrize("head", ["fcm", "lean"])
+def test_a_head_with_taps_is_normalised_on_any_backbone(head):
+    def is_normalised(**fields):
+        return "pool_norm" in traced(create_model("resnet20", **fields))[1]["params"]["readout"]
+
+    assert is_normalised(head=head)
+    assert not is_normalised(head=head, head_norm=False)
+    assert not is_normalised()
+
+
+def test_training_on_one_image_is_refused_where_it_would_be_ignored():
+    image = normal(1, 8, 8, 3)
+    variables = tiny_model().init(jax.random.key(0), image, train=True)
+    with pytest.raises(ValueError, match=r"readout\.pool_norm gets one value for each channel"):
+        tiny_model().apply(variables, image, train=True, mutable="batch_stats")
+    logits, _ = tiny_model(head_norm=False).apply(variables, image, train=True, mutable=True)
+    assert logits.std() > 0

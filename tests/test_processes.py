@@ -232,3 +232,16 @@ def test_any_layout_gives_the_same_run_and_resumes_anothers(tmp_path):
     leader, follower = train_on((2, 2), folders[0], status=2, seed=1)
     assert "holds a different run" in leader
     assert "process 0 stopped" in follower
+
+
+def test_main_leaves_a_host_program_running(tmp_path):
+    script = f"""
+import contextlib, runpy, sys
+print("started", flush=True)
+sys.argv = ["main.py", "--help"]
+with contextlib.suppress(SystemExit):
+    runpy.run_path({str(ROOT / "main.py")!r}, run_name="__main__")
+print("carried on")
+"""
+    lines = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()
+    assert (lines.count("started"), lines[-1]) == (1, "carried on")

@@ -8,7 +8,7 @@ from typing import Any
 
 from fcm_jax.files import cache_dir
 
-MAX_BYTES = 2**29
+MAX_BYTES = 2**27
 
 
 def keep_compiled_programs() -> None:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+from fcm_jax.models.initializers import lecun_normal
 from fcm_jax.models.layers import BatchNorm
 from fcm_jax.ops.reference import pool
 
@@ -111,8 +112,7 @@ class FCMHead(nn.Module):
             if (channels, tap.stride) != (width, 1):
                 name = f"project_{channels if self.lean else tap.name}"
                 if name not in matrices:
-                    initializer = nn.initializers.lecun_normal()
-                    matrices[name] = self.param(name, initializer, (channels, width), jnp.float32)
+                    matrices[name] = self.param(name, lecun_normal, (channels, width))
                 projections[tap.name] = matrices[name]
         if self.gated and len(taps) > 1:
             gates = self.param("gates", nn.initializers.zeros, (len(taps) - 1,), jnp.float32)

@@ -7,6 +7,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
+from fcm_jax.models.initializers import he_normal
 from fcm_jax.ops import reference
 from fcm_jax.ops.conv import conv_layer
 from fcm_jax.ops.reference import Inputs, Layer, Results, Window
@@ -114,7 +115,7 @@ class Conv(nn.Module):
     ) -> Results:
         """`norm` comes before the ReLU, and takes the place of a bias."""
         shape = (*self.size, x.shape[-1] // self.groups, self.features)
-        kernel = self.param("kernel", nn.initializers.he_normal(), shape, jnp.float32)
+        kernel = self.param("kernel", he_normal, shape)
         inputs = Inputs(x, kernel.astype(x.dtype), shortcut=join.shortcut)
         margins = tuple((n // 2, n // 2) if self.padding == "same" else (0, 0) for n in self.size)
         layer = Layer(

@@ -51,6 +51,13 @@ def compute_dtype(precision: str, device: Any) -> Any:
     return jnp.dtype("bfloat16" if supported else "float32")
 
 
+def prepare() -> None:
+    if jax.default_backend() == "cpu":
+        from fcm_jax.ops.cpu import machine_code
+
+        machine_code.prepare()
+
+
 def step_options(config: Config) -> dict[str, Any]:
     """What XLA must be told to honour `deterministic` and `model.remat`."""
     options: dict[str, Any] = {}

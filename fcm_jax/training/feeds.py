@@ -9,11 +9,11 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from fcm_jax.data import Split
+from fcm_jax.process import return_freed_memory
 from fcm_jax.training import devices, steps
 from fcm_jax.training.steps import Batch, Recipe, TrainState
 
 PREFETCHED_BATCHES = 4
-CACHE_LINE = 64
 
 
 class Feed(Protocol):
@@ -52,15 +52,11 @@ class ResidentFeed:
         self, recipe: Recipe, state: TrainState, split: Split, sharding: NamedSharding, options: Any
     ) -> None:
         everywhere = devices.replicated(sharding)
-        self._data = devices.place(
-            (_aligned(split.images[:]), split.labels.astype(np.int32)), everywhere
-        )
+        self._data = devices.place((split.images[:], split.labels.astype(np.int32)), everywhere)
         step = jax.jit(
             steps.train_steps, static_argnums=(0, 1), donate_argnums=2, out_shardings=everywhere
         )
-        self.program = step.lower(recipe, sharding, state, *self._data, np.int32(0)).compile(
-            options
-        )
+        self.program = _compile(step, options, recipe, sharding, state, *self._data, np.int32(0))
 
     def run(
         self, state: TrainState, step: int, count: int
@@ -86,7 +82,7 @@ class StreamingFeed:
         step = jax.jit(
             steps.train_step, static_argnums=0, donate_argnums=1, out_shardings=everywhere
         )
-        self.program = step.lower(recipe, state, batches.place(batches.read(0))).compile(options)
+        self.program = _compile(step, options, recipe, state, batches.place(batches.read(0)))
 
     def run(
         self, state: TrainState, step: int, count: int
@@ -102,12 +98,10 @@ class StreamingFeed:
         return state, history
 
 
-def _aligned(images: np.ndarray) -> np.ndarray:
-    """CPU devices share an array that starts on a cache line, and each copy any other."""
-    memory = np.empty(images.size + CACHE_LINE, np.uint8)
-    aligned = memory[-memory.ctypes.data % CACHE_LINE :][: images.size].reshape(images.shape)
-    aligned[:] = images
-    return aligned
+def _compile(step: Any, options: Any, *arguments: Any) -> jax.stages.Compiled:
+    program = step.lower(*arguments).compile(options)
+    return_freed_memory()
+    return program
 
 
 def stream(batches: HostBatches, start: int, end: int) -> Iterator[Batch]:

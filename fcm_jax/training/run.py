@@ -59,6 +59,7 @@ def train(config: Config | None = None, dataset: Dataset | None = None) -> Resul
                     warn(f"its score may include training images; see fcm-jax evaluate {workdir}")
                 return Result(workdir, summary)
             _announce(plan, scored, recipe.model.dtype, workdir)
+            devices.prepare()
             left_out = len(plan.dataset.test) - len(scored.dataset.test)
             summary = _complete(Loop(scored, recipe, recorder), left_out)
     return Result(workdir, summary if cluster.is_leader() else None)

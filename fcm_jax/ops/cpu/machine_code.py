@@ -31,6 +31,16 @@ def ffi_target() -> str:
     return ENTRY
 
 
+def prepare() -> None:
+    """Start loading the kernels, which on first use takes seconds that the caller can fill."""
+
+    def load() -> None:
+        with contextlib.suppress(FcmError):  # Whoever needs them will meet it again.
+            ffi_target()
+
+    threading.Thread(target=load, daemon=True).start()
+
+
 def cache_file() -> Path:
     """Its name changes with everything that the machine code depends on."""
     sources = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
