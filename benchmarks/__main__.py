@@ -15,7 +15,7 @@ import tyro
 from benchmarks.cases import cases
 from benchmarks.job import Job
 from benchmarks.worker import BFLOAT16, OURS, PEERS, RUNTIMES, Worker, contenders
-from fcm_jax.tables import Table, markdown
+from fcm_jax._io.tables import Table, markdown
 
 MAX_STEPS_PER_TURN = 500
 SHORT_SETUP_SECONDS = 190

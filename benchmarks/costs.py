@@ -47,7 +47,7 @@ def main(what: Literal["head", "depth", "remat"], /) -> None:
 
         from benchmarks.ours import plan_for
         from fcm_jax.analysis import layer_gradients
-        from fcm_jax.training import devices
+        from fcm_jax.runtime import devices
 
         runs = {head: compile_step(Case(), head=head) for head in ("last", "fcm")}
         in_turns(runs, 25)

@@ -11,7 +11,8 @@ from benchmarks.cases import LEARNING_RATE, MOMENTUM, WEIGHT_DECAY, Case
 from benchmarks.job import Job, Run
 from fcm_jax import Classifier, Config, Dataset
 from fcm_jax.models import create_model
-from fcm_jax.training import devices, feeds, steps
+from fcm_jax.runtime import devices
+from fcm_jax.training import feeds, steps
 from fcm_jax.training.plan import Plan, make_plan
 
 # Untested leads for GPUs: put the convolutions into CUDA graphs too.

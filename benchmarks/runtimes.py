@@ -3,7 +3,7 @@
 import sys
 
 from benchmarks.job import Job, Run
-from fcm_jax.process import usable_cores
+from fcm_jax.runtime.process import usable_cores
 
 
 def openvino(job: Job) -> Run:

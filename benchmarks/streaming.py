@@ -10,7 +10,8 @@ import numpy as np
 import tyro
 from PIL import Image
 
-from fcm_jax import Config, process
+from fcm_jax import Config
+from fcm_jax.runtime import process
 
 BATCH, SIDE = 32, 224
 
@@ -44,7 +45,8 @@ def main(folder: Path, /, steps: int = 4, torch: bool = True) -> None:
 
     from benchmarks.costs import in_turns
     from benchmarks.worker import peak_bytes
-    from fcm_jax.training import devices, feeds
+    from fcm_jax.runtime import devices
+    from fcm_jax.training import feeds
     from fcm_jax.training.plan import make_plan
     from fcm_jax.training.steps import initial_state
 

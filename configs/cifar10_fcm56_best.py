@@ -4,7 +4,7 @@ The fast recipe in the paper's layout, with cutout, for 200 epochs. It needs a G
 neither run nor tuned.
 """
 
-from fcm_jax.config_files import load_config
+from fcm_jax.config import load_config
 
 config = load_config("cifar10_fcm56_fast").override(
     {

@@ -4,8 +4,7 @@ Finds each arm's learning rate for study_heads.py, with a seed that the study do
 validation column only.
 """
 
-from fcm_jax.config import Study
-from fcm_jax.config_files import load_definition
+from fcm_jax.config import Study, load_definition
 
 RATES = {"momentum": (0.05, 0.15, 0.45), "adam": (0.001, 0.003, 0.01, 0.03)}
 # These arms did best at an end of the range above, so theirs goes further.

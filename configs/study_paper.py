@@ -3,8 +3,7 @@
 Every cell of the paper's Tables 2 and 3, with three seeds. It needs a GPU.
 """
 
-from fcm_jax.config import Study
-from fcm_jax.config_files import load_config
+from fcm_jax.config import Study, load_config
 
 NETWORKS = ("inception_v3", "inception_resnet_v2", "densenet121")
 NETWORKS += ("resnet56", "fcm56", "resnet110", "fcm110")

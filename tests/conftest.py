@@ -20,9 +20,17 @@ import pytest  # noqa: E402
 from helpers import tiny_config  # noqa: E402
 
 from fcm_jax import train  # noqa: E402
+from fcm_jax._io import console  # noqa: E402
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def printing():
+    """Pytest sets up logging, which a plain program does not."""
+    with console.printing():
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -16,10 +16,6 @@ from fcm_jax.ops.cpu.job import ENTRY
 from fcm_jax.ops.pool import max_pool
 from fcm_jax.ops.reference import Window
 
-handler = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(
-    machine_code._engine().get_function_address(ENTRY)
-)
-
 
 def fenced(shape, at_end):
     size, page = 4 * int(np.prod(shape)), mmap.PAGESIZE
@@ -47,6 +43,8 @@ def run(job, operands, shapes, at_end):
     for copy, operand in zip(inputs, operands, strict=True):
         copy[...] = operand
     attributes = 0, 0, 1, 0, 0, words(words(0, len(job), words(*job)))
+    address = machine_code._engine().get_function_address(ENTRY)
+    handler = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(address)
     assert handler(words(0, 0, 0, 0, 0, *buffers(inputs), *buffers(results), *attributes, 0)) == 0
     return results
 
@@ -59,16 +57,18 @@ def fenced_call(_, shapes, input_output_aliases):
     return lambda *operands, job: jax.pure_callback(lambda *x: on_host(job, x), shapes, *operands)
 
 
-jax.ffi.ffi_call, calls.usable_cores = fenced_call, lambda: 1
-for case in [
-    Case((3, 9, 7, 9), 5, norm="batch", relu="output", shortcut=True, tap_stride=2),
-    Case((19, 33, 30, 17), 35, relu="activation", tap_stride=4),
-    Case((5, 4, 4, 32), 64, norm="stored", shortcut=True),
-    Case((2, 15, 13, 3), 19, (7, 7), Window(2, ((3, 3), (3, 3))), "batch", "activation"),
-    Case((3, 7, 8, 34), 6, (3, 2), Window(3, ((0, 2), (1, 0)), 2)),
-    Case((1, 1, 1, 1), 1),
-]:
-    compare(case)
-images = np.abs(normal(2, 7, 6, 19))
-assert jax.jit(jax.grad(lambda x: max_pool(x, 1).sum()))(images).sum() == 2 * 4 * 3 * 19
-print(processor.LANES, "lanes")
+if __name__ == "__main__":
+    jax.config.update("jax_cpu_enable_async_dispatch", False)  # Callbacks can deadlock with it.
+    jax.ffi.ffi_call, calls.usable_cores = fenced_call, lambda: 1
+    for case in [
+        Case((3, 9, 7, 9), 5, norm="batch", relu="output", shortcut=True, tap_stride=2),
+        Case((19, 33, 30, 17), 35, relu="activation", tap_stride=4),
+        Case((5, 4, 4, 32), 64, norm="stored", shortcut=True),
+        Case((2, 15, 13, 3), 19, (7, 7), Window(2, ((3, 3), (3, 3))), "batch", "activation"),
+        Case((3, 7, 8, 34), 6, (3, 2), Window(3, ((0, 2), (1, 0)), 2)),
+        Case((1, 1, 1, 1), 1),
+    ]:
+        compare(case)
+    images = np.abs(normal(2, 7, 6, 19))
+    assert jax.jit(jax.grad(lambda x: max_pool(x, 1).sum()))(images).sum() == 2 * 4 * 3 * 19
+    print(processor.LANES, "lanes")

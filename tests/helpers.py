@@ -9,7 +9,7 @@ from PIL import Image
 
 from fcm_jax import Config
 from fcm_jax.models import create_model
-from fcm_jax.training import checkpoints
+from fcm_jax.runs import checkpoints
 
 ROOT = Path(__file__).parents[1]
 TINY = {
@@ -77,13 +77,20 @@ def random_variables(model, images, seed=0):
     return jax.tree.map_with_path(draw, shapes)
 
 
-def assert_close(actual, expected, tolerance=1e-4):
-    """Relative to the largest expected value in the whole tree."""
+def assert_close(actual, expected, tolerance=1e-4, noise=0):
+    """Each leaf relative to its own largest expected value.
+
+    Some gradients are zero but for rounding, such as that of a bias before a BatchNorm. For them,
+    `noise` allows that share of the largest value in the whole tree.
+    """
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
-    scale = max(np.abs(leaf).max() for leaf in jax.tree.leaves(expected))
-    assert 0 < scale < np.inf
-    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * scale)
+    largest = max(np.abs(leaf).max() for leaf in jax.tree.leaves(expected))
+    assert 0 < largest < np.inf
+    for a, (path, b) in zip(
+        jax.tree.leaves(actual), jax.tree.leaves_with_path(expected), strict=True
+    ):
+        allowed = tolerance * np.abs(b).max() + noise * largest
+        np.testing.assert_allclose(a, b, rtol=0, atol=allowed, err_msg=jax.tree_util.keystr(path))
 
 
 def assert_identical(actual, expected):

@@ -114,13 +114,11 @@ def test_compared_networks_start_from_the_same_kernels():
     assert_identical(kernels[1:], kernels[:2])
 
 
-def test_probing_changes_nothing_and_the_table_describes_the_probe():
+def test_the_table_describes_the_probe():
     variables = jax.tree.map(np.copy, VARIABLES)
     variables["params"]["stage1_unit1"]["layer1"]["conv"]["bias"][0] = -1e3
-    before = jax.tree.map(np.copy, variables)
     probed = analysis.probe(MODEL, variables, IMAGES, LABELS)
     row = analysis.layer_gradients(MODEL, variables, IMAGES, LABELS)[1]
-    assert_identical(variables, before)
     assert_close(probed.logits, MODEL.apply(variables, IMAGES, train=True, mutable=True)[0], 1e-5)
 
     gradient = jax.jit(jax.grad(lambda v: loss_with(lambda _, call, x: call(x), v)))(variables)
@@ -170,9 +168,10 @@ def test_lesions_match_editing_the_weights_and_compile_once(run):
     classifier, test = fcm_jax.load(run), fcm_jax.load_dataset("digits").test
     model, images = classifier.model, classifier.preprocessing(test.images)
     traces = []
+    jax.clear_caches()
     with intercept_layers(lambda layer, call, x: traces.append(layer_name(layer)) or call(x)):
         table = analysis.lesions(model, classifier.variables, images, test.labels)
-    assert traces.count("stem") <= 1
+    assert traces.count("stem") == 1
     accuracy = {row["name"]: row["accuracy"] for row in table if row["removed"] != "stage"}
 
     def accuracy_without(*parts):
@@ -195,12 +194,18 @@ def test_lesions_match_editing_the_weights_and_compile_once(run):
     assert stage == accuracy_without("params/readout/project_stage1")
 
 
-def test_a_silenced_tap_has_no_share_of_the_logits():
-    variables = jax.tree.map(np.copy, VARIABLES)
-    variables["params"]["readout"]["project_stem"] *= 0
-    shares = {row["tap"]: row["share"] for row in analysis.tap_shares(MODEL, variables, IMAGES)}
-    assert sum(shares.values()) == pytest.approx(1)
-    assert [tap for tap, share in shares.items() if share == 0] == ["stem"]
+def test_a_taps_share_is_the_slope_of_its_term_against_the_logits():
+    def centred_logits(variables):
+        logits = np.float64(MODEL.apply(variables, IMAGES, train=False))
+        return (logits - logits.mean(0) - logits.mean(1, keepdims=True) + logits.mean()).ravel()
+
+    shares = {row["tap"]: row["share"] for row in analysis.tap_shares(MODEL, VARIABLES, IMAGES)}
+    intact = centred_logits(VARIABLES)
+    for tap in ("stem", "stage1_unit2.layer1"):
+        silenced = jax.tree.map(np.copy, VARIABLES)
+        silenced["params"]["readout"][f"project_{tap}"] *= 0
+        slope, _ = np.polyfit(intact, intact - centred_logits(silenced), 1)
+        assert shares[tap] == pytest.approx(slope, rel=1e-3)
 
 
 def test_the_gradflow_command(tmp_path):

@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fcm_jax import Config, load_config
-from fcm_jax.analysis.paper import RESULTS
 from fcm_jax.cli import main
-from fcm_jax.config import Study
-from fcm_jax.config_files import load_definition, named_configs
+from fcm_jax.config import Study, load_definition, named_configs
+from fcm_jax.config.files import named_configs
 from fcm_jax.errors import InputError
 from fcm_jax.models import list_models
-from fcm_jax.training.run_folder import default_workdir
+from fcm_jax.runs.folder import default_workdir
+from fcm_jax.studies.paper import RESULTS
 
 
 @pytest.mark.parametrize("name", named_configs())

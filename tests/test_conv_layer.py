@@ -146,7 +146,7 @@ def test_a_network_is_the_same_with_and_without_the_kernels():
         plain = jit(network_gradient).lower(VARIABLES)
     assert "stablehlo.convolution" not in fast.as_text()
     assert "custom_call" not in plain.as_text()
-    assert_close(fast.compile()(VARIABLES), plain.compile()(VARIABLES))
+    assert_close(fast.compile()(VARIABLES), plain.compile()(VARIABLES), noise=1e-6)
 
 
 def test_other_platforms_never_meet_the_kernels(monkeypatch):

@@ -11,9 +11,12 @@ import pytest
 from helpers import assert_identical, tiny_config
 
 import fcm_jax
-from fcm_jax import console, train
-from fcm_jax.training import RunFolder, checkpoints, logs
-from fcm_jax.training.loop import Loop, gpu_advice
+from fcm_jax import train
+from fcm_jax._io import console
+from fcm_jax.runs import checkpoints, logs
+from fcm_jax.runs.folder import RunFolder
+from fcm_jax.training.messages import gpu_advice
+from fcm_jax.training.stepper import Stepper
 
 ARRAYS = {"a/b": np.arange(2000.0), "c": np.array(3)}
 
@@ -55,14 +58,15 @@ def test_a_torn_line_costs_only_itself(name, torn, tmp_path):
 
 
 def after_step_20(monkeypatch, action):
-    advance = Loop._advance
+    advance = Stepper.advance
 
-    def advance_and_act(loop, *arguments):
-        advance(loop, *arguments)
-        if loop.step == 20:
+    def advance_and_act(stepper, *arguments):
+        rows = advance(stepper, *arguments)
+        if stepper.step == 20:
             action()
+        return rows
 
-    monkeypatch.setattr(Loop, "_advance", advance_and_act)
+    monkeypatch.setattr(Stepper, "advance", advance_and_act)
 
 
 @pytest.fixture
@@ -78,11 +82,11 @@ def test_a_hangup_saves_and_stops_except_under_nohup(run, tmp_path, monkeypatch,
     # An evaluation at step 20 makes the loop pause there, without a checkpoint being due.
     settings = {"checkpoint_every": 1000, "eval_every": 20}
     with pytest.raises(SystemExit, match="129"):
-        train(tiny_config(tmp_path / "a", **settings))
+        train(tiny_config(tmp_path / "a", **settings), catch_signals=True)
     assert checkpoints.saved_steps(tmp_path / "a" / "checkpoints") == [20]
 
     on_hangup(signal.SIG_IGN)
-    train(tiny_config(tmp_path / "b", **settings))
+    train(tiny_config(tmp_path / "b", **settings), catch_signals=True)
     assert_identical(fcm_jax.load(tmp_path / "b").variables, fcm_jax.load(run).variables)
 
 

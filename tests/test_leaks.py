@@ -17,14 +17,14 @@ from sklearn.datasets import load_digits
 
 import fcm_jax
 from fcm_jax import Dataset, load_dataset, train
-from fcm_jax.analysis.evaluate import evaluate
-from fcm_jax.analysis.runs import evaluate_run
 from fcm_jax.cli import main
 from fcm_jax.config import DataConfig
 from fcm_jax.data import Split
 from fcm_jax.data.sources import resplit
 from fcm_jax.errors import InputError
-from fcm_jax.training import RunFolder
+from fcm_jax.inference.evaluation import evaluate
+from fcm_jax.inference.stored_data import evaluate_run
+from fcm_jax.runs.folder import RunFolder
 
 OLD = ROOT / "tests" / "stored" / "folder_format1"
 

@@ -19,7 +19,7 @@ def python(*arguments, **environment):
     environment = {**os.environ, "PYTHONPATH": str(ROOT), **environment}
     environment = {name: str(value) for name, value in environment.items() if value is not None}
     command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     return done
 
@@ -87,7 +87,7 @@ def test_machine_code_needs_no_place_to_be_kept(compilations, tmp_path):
 
 
 COMPILE = """
-from fcm_jax.cli import compilation_cache
+from fcm_jax.runtime import compilation_cache
 compilation_cache.MAX_BYTES = 30_000
 compilation_cache.keep_compiled_programs()
 import jax, numpy, sys

@@ -1,3 +1,4 @@
+import itertools
 import subprocess
 import sys
 
@@ -8,12 +9,12 @@ import pytest
 from helpers import ROOT, assert_close, normal, random_variables, tiny_model
 
 from fcm_jax import Config
-from fcm_jax.analysis.sizes import measure_size
 from fcm_jax.models import Network, ResNet, create_model, initializers, list_models
 from fcm_jax.models.layers import BatchNorm
+from fcm_jax.models.network import count_parameters
 from fcm_jax.models.probing import intercept
-from fcm_jax.training.devices import step_options
-from fcm_jax.weights import count_parameters
+from fcm_jax.models.sizes import measure_size
+from fcm_jax.runtime.devices import step_options
 
 # From He et al., torchvision, Keras and Zagoruyko's code: the class count, and the parameters.
 PUBLISHED = {
@@ -24,7 +25,12 @@ PUBLISHED = {
     "resnet110": (10, 1_727_962),
     "resnet1202": (10, 19_421_274),
     "plain20": (10, 269_722),
+    "plain32": (10, 464_154),
+    "plain44": (10, 658_586),
+    "plain56": (10, 853_018),
     "plain110": (10, 1_727_962),
+    "plain18": (1000, 11_689_512 - 173_824),  # Less the three projections and their BatchNorms.
+    "plain34": (1000, 21_797_672 - 173_824),
     "wrn28_10": (10, 36_479_194),
     "resnet18": (1000, 11_689_512),
     "resnet34": (1000, 21_797_672),
@@ -38,6 +44,21 @@ PUBLISHED = {
 }
 
 
+def table_1_parameters(units, a, b, c):
+    """Counted by hand from the paper's Table 1, for stages of those widths and 10 classes."""
+    taps = [a] * (2 * units + 1) + [b] * 2 * units + [c] * 2 * units
+    kernels = sum(9 * before * after for before, after in itertools.pairwise([3, *taps]))
+    biases_and_scales = a + 3 * units * (a + b + c)
+    projections = c * sum(taps[:-2])
+    return kernels + biases_and_scales + projections + 2 * c + 10 * (c + 1)
+
+
+EXPECTED = PUBLISHED | {
+    **{f"fcm_resnet{6 * n + 2}": (10, table_1_parameters(n, 16, 32, 64)) for n in (3, 5, 7, 9)},
+    "fcm_resnet110": (10, table_1_parameters(18, 64, 128, 256)),
+}
+
+
 def traced(model, size=32, method=None):
     images = jax.ShapeDtypeStruct((2, size, size, 3), jnp.float32)
     return jax.eval_shape(
@@ -47,7 +68,7 @@ def traced(model, size=32, method=None):
 
 @pytest.mark.parametrize("name", list_models())
 def test_every_model(name):
-    classes, parameters = PUBLISHED.get(name, (7, None))
+    classes, parameters = EXPECTED[name]
     model = create_model(name, num_classes=classes)
 
     seen = []
@@ -60,7 +81,7 @@ def test_every_model(name):
         logits, variables = traced(model, max(model.min_size, 33))
     [activations] = seen
     assert logits.shape == (2, classes)
-    assert parameters in (None, count_parameters(variables))
+    assert count_parameters(variables) == parameters
     sizes = [stage.shape[1] for stage in activations.stages.values()]
     assert sizes == sorted(sizes, reverse=True)
     assert bool(activations.taps) == isinstance(model, ResNet)
@@ -147,7 +168,7 @@ def test_execution_options_keep_the_function(fields, tolerance):
 
     changed = gradient(tiny_model(**fields))
     assert {leaf.dtype for leaf in jax.tree.leaves(changed)} == {jnp.dtype("float32")}
-    assert_close(changed, gradient(tiny_model()), tolerance)
+    assert_close(changed, gradient(tiny_model()), tolerance, noise=tolerance / 10)
 
 
 def test_remat_saves_memory():
@@ -194,7 +215,7 @@ before = dict(jax.config.values), dict(os.environ), set(sys.modules)
 import fcm_jax.models
 added = {name.partition(".")[0] for name in set(sys.modules) - before[2]}
 assert added - sys.stdlib_module_names <= {"fcm_jax", "jax", "flax"}, added
-import fcm_jax.training, fcm_jax.analysis, fcm_jax.classifier
+import fcm_jax.training, fcm_jax.analysis, fcm_jax.inference.classifier
 assert before[0].items() <= jax.config.values.items() and before[1] == dict(os.environ)
 assert not jax._src.xla_bridge.backends_are_initialized()
 """

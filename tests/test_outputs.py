@@ -4,10 +4,10 @@ import shutil
 import pytest
 from helpers import contents
 
+from fcm_jax._io.tables import write_csv
 from fcm_jax.cli import main
 from fcm_jax.errors import InputError
-from fcm_jax.outputs import writing_outputs
-from fcm_jax.tables import write_csv
+from fcm_jax.runs.outputs import writing_outputs
 
 
 def write(out, kind="report", **texts):

@@ -11,10 +11,10 @@ import fcm_jax
 from fcm_jax import Config, Dataset
 from fcm_jax.config import DataConfig
 from fcm_jax.errors import InputError
+from fcm_jax.inference.loading import SHIPPED, load_trained
 from fcm_jax.models import create_model, from_torch
+from fcm_jax.runs.weights import Trained, write_weights
 from fcm_jax.training.plan import make_plan
-from fcm_jax.training.pretrained import SHIPPED, load_trained
-from fcm_jax.weights import Trained, write_weights
 
 MODEL = create_model("resnet20", num_classes=3, units=(1,), widths=(4,))
 
@@ -76,7 +76,7 @@ def test_a_local_timm_file_brings_its_preprocessing(tmp_path):
 
 
 def test_a_hub_name_survives_being_a_windows_path(monkeypatch):
-    monkeypatch.setattr("fcm_jax.hub.download_weights", lambda name: name)
+    monkeypatch.setattr("fcm_jax.inference.hub.download_weights", lambda name: name)
     assert load_trained(PureWindowsPath("timm/resnet18.a1_in1k")) == "timm/resnet18.a1_in1k"
 
 

@@ -18,7 +18,8 @@ import pytest
 from helpers import ROOT, assert_identical, contents, finish, start_training
 
 import fcm_jax
-from fcm_jax.training import RunFolder, checkpoints
+from fcm_jax.runs import checkpoints
+from fcm_jax.runs.folder import RunFolder
 
 # The child only sets a limit or a signal handler before it runs another program.
 pytestmark = pytest.mark.filterwarnings("ignore:os.fork")
@@ -118,7 +119,7 @@ def test_closing_the_terminal_saves(tmp_path):
 
 FAILING_CHECKPOINTS = """
 import resource, sys, pathlib, numpy as np
-from fcm_jax.training import checkpoints
+from fcm_jax.runs import checkpoints
 folder, random = pathlib.Path(sys.argv[1]), np.random.default_rng(0)
 arrays = {str(number): random.random(3000) for number in range(200)}
 for step in (1, 2):
@@ -144,7 +145,7 @@ def test_failed_reads_and_writes_leave_nothing_running(tmp_path):
 def test_documented_modules_resolve_on_first_use():
     program = (
         "import fcm_jax as f, sys; assert 'jax' not in sys.modules; f.config.Study; "
-        "f.models.create_model; f.data.Split; f.analysis.plots.lesions; f.training.RunFolder; "
+        "f.models.create_model; f.data.Split; f.analysis.plots.lesions; f.RunFolder; "
         "assert not any(hasattr(f, name) for name in ('__main__', 'modles', 'a.b'))"
     )
     subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
@@ -245,3 +246,14 @@ print("carried on")
 """
     lines = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()
     assert (lines.count("started"), lines[-1]) == (1, "carried on")
+
+
+def test_predicting_and_exporting_leave_the_trainer_unloaded(run, tmp_path):
+    program = f"""
+import sys, numpy, fcm_jax
+classifier = fcm_jax.load({str(run)!r})
+classifier.predict(numpy.zeros((8, 8), "uint8"))
+fcm_jax.export(classifier, "stablehlo", {str(tmp_path / "model")!r})
+print(sorted({{"fcm_jax.training", "optax", "orbax", "numba"}} & sys.modules.keys()))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"

@@ -10,7 +10,8 @@ from helpers import ROOT, assert_identical, contents, tiny_config
 import fcm_jax
 from fcm_jax import Dataset, train
 from fcm_jax.errors import FcmError, InputError
-from fcm_jax.training import RunFolder, checkpoints
+from fcm_jax.runs import checkpoints
+from fcm_jax.runs.folder import RunFolder
 
 
 @pytest.fixture

@@ -2,20 +2,22 @@ import csv
 import shutil
 from dataclasses import asdict
 
+import jax
 import pytest
 from helpers import ROOT, TINY, contents, tiny_config
 from scipy import stats
 
-from fcm_jax.analysis.arms import collect
-from fcm_jax.analysis.report import results_table
-from fcm_jax.analysis.statistics import paired_difference
-from fcm_jax.analysis.study import run_study
+from fcm_jax._io.files import write_json
+from fcm_jax._io.tables import markdown
 from fcm_jax.cli import main
 from fcm_jax.config import Study
 from fcm_jax.errors import InputError
-from fcm_jax.files import write_json
-from fcm_jax.tables import markdown
-from fcm_jax.training import RunFolder, steps
+from fcm_jax.runs.folder import RunFolder
+from fcm_jax.studies.arms import collect
+from fcm_jax.studies.report import results_table
+from fcm_jax.studies.statistics import paired_difference
+from fcm_jax.studies.study import run_study
+from fcm_jax.training import steps
 
 STUDY = f"""
 from fcm_jax.config import Config, Study
@@ -38,9 +40,10 @@ def test_a_sharded_study_resumes_counts_divergence_and_reports(tmp_path, capsys,
     workdir, traces, step = tmp_path / "study", [], steps.train_step
     monkeypatch.setattr(steps, "train_step", lambda *args: traces.append(1) or step(*args))
     command = ["study", "--config", str(tmp_path / "study.py"), "--workdir", str(workdir)]
+    jax.clear_caches()
     assert main([*command, "--shard", "0", "--shards", "2"]) == 0
     assert not (workdir / "wild").exists()
-    assert len(traces) <= 1
+    assert len(traces) == 1
     capsys.readouterr()
     assert main(command) == 0
     assert capsys.readouterr().out.count("already finished") == 3
@@ -136,3 +139,37 @@ def test_scores_that_may_have_leaked_are_marked(run, tmp_path):
 
 def test_names_stay_text_in_markdown():
     assert markdown([{"name": "a|<b>\n _c_ d_e"}]).splitlines()[2] == r"| a\|\<b\>\\n \_c\_ d_e |"
+
+
+def test_an_archived_study_reports_the_same_and_goes_on(tmp_path, capsys):
+    (tmp_path / "study.py").write_text(STUDY)
+    command = ["study", "--config", str(tmp_path / "study.py"), "--workdir"]
+    whole, small = str(tmp_path / "whole"), str(tmp_path / "small")
+
+    def table(folder):
+        assert main(["report", folder, "--out", str(tmp_path / "out")]) == 0
+        return (tmp_path / "out" / "results.csv").read_text()
+
+    assert main([*command, whole, "--seeds", "0", "1"]) == 0
+    assert main(["archive", whole, "--out", small]) == 0
+    assert table(small) == table(whole)
+    assert str(tmp_path) not in (tmp_path / "small" / "runs.csv").read_text()
+
+    assert main([*command, small]) == main([*command, whole]) == 0
+    assert {path.name for path in (tmp_path / "small").glob("*/seed*")} == {"seed2"}
+    assert main(["archive", small, "--out", str(tmp_path / "again")]) == 0
+    assert table(str(tmp_path / "again")) == table(whole)
+
+
+def test_an_archived_run_keeps_its_summary_and_the_means_of_its_curve(run, tmp_path):
+    assert main(["archive", str(run), "--out", str(tmp_path)]) == 0
+    kept, losses = RunFolder(tmp_path), [row["loss"] for row in RunFolder(run).metrics()]
+    assert kept.summary() == RunFolder(run).summary()
+    assert [row["step"] for row in kept.metrics()] == list(range(3, 121, 3))
+    assert kept.metrics()[1]["loss"] == pytest.approx(sum(losses[3:6]) / 3, rel=1e-3)
+    assert main(["archive", str(run), "--out", str(run)]) == 2
+
+
+def test_the_stored_results_can_be_reported(tmp_path):
+    assert main(["report", *map(str, (ROOT / "results").iterdir()), "--out", str(tmp_path)]) == 0
+    assert "99.57" in (tmp_path / "report.md").read_text()

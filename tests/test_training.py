@@ -16,7 +16,10 @@ from fcm_jax import Config, Dataset, train
 from fcm_jax.config import OptimizerConfig
 from fcm_jax.data import Split
 from fcm_jax.errors import DivergedError, FcmError
-from fcm_jax.training import RunFolder, checkpoints, devices, feeds, steps
+from fcm_jax.runs import checkpoints
+from fcm_jax.runs.folder import RunFolder
+from fcm_jax.runtime import devices
+from fcm_jax.training import feeds, steps
 from fcm_jax.training.optimizer import make_optimizer, make_schedule
 from fcm_jax.training.plan import make_plan
 
@@ -167,7 +170,7 @@ def test_the_average_starts_as_the_mean_of_the_steps():
             recipe, state, steps.Batch(split.images[:32], split.labels[:32], np.arange(32))
         )
         history.append(state.variables)
-    assert_close(state.reported, jax.tree.map(lambda *x: np.mean(x, 0), *history), 1e-6)
+    assert_close(state.candidate, jax.tree.map(lambda *x: np.mean(x, 0), *history), 1e-6)
 
 
 def test_schedules_follow_the_number_of_steps():

@@ -12,15 +12,15 @@ from PIL import Image
 
 import fcm_jax
 from fcm_jax import Classifier
-from fcm_jax.analysis.evaluate import Evaluation
 from fcm_jax.cli import main
 from fcm_jax.data import Preprocessing, Split
 from fcm_jax.errors import InputError
-from fcm_jax.export import export
+from fcm_jax.inference.evaluation import Evaluation
+from fcm_jax.inference.export import export
+from fcm_jax.inference.scoring import judge
 from fcm_jax.models import create_model
-from fcm_jax.training import RunFolder
-from fcm_jax.training.evaluation import judge
-from fcm_jax.weights import Card
+from fcm_jax.runs.card import Card
+from fcm_jax.runs.folder import RunFolder
 
 NAMES = ["=1+1", "b, $\\x$", "<b>"]
 
@@ -58,7 +58,8 @@ def test_train_evaluate_and_predict_agree(photos, capsys):
     out = photos / "run" / "evaluation"
     accuracy = json.loads((out / "evaluation.json").read_text())["top1"]
     assert 0.4 < accuracy == RunFolder(photos / "run").summary()["test_top1"] < 1
-    assert Image.open(out / "confusion.png").width > 500 < Image.open(out / "mistakes.png").width
+    for name in ("confusion.png", "mistakes.png"):
+        assert np.asarray(Image.open(out / name)).shape[1] > 500
 
     output = command(
         capsys, "predict", photos / "run", photos / "data" / "test", "--format", "jsonl"

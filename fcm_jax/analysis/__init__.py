@@ -2,11 +2,11 @@
 
 from functools import partial
 
+from fcm_jax._io.lazy import submodule
 from fcm_jax.analysis.comparison import calibrate, matched_networks
 from fcm_jax.analysis.gradients import layer_gradients, probe
 from fcm_jax.analysis.lesions import lesions, tap_shares
 from fcm_jax.analysis.signals import signal_propagation
-from fcm_jax.lazy import submodule
 
 __all__ = [
     "calibrate",

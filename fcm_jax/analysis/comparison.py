@@ -9,7 +9,7 @@ from jax import Array
 from fcm_jax.errors import InputError
 from fcm_jax.models import Network, ResNet
 from fcm_jax.models.layers import BatchNorm
-from fcm_jax.weights import Variables
+from fcm_jax.models.types import Variables
 
 
 def matched_networks(model: Network) -> dict[str, ResNet]:

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
+from fcm_jax._io.tables import Table, by_depth
 from fcm_jax.analysis.comparison import without_remat
 from fcm_jax.analysis.labels import checked_labels
 from fcm_jax.models import FCMHead, Network
 from fcm_jax.models.layers import ConvLayer
 from fcm_jax.models.probing import intercept, intercept_layers, kernel_of, layer_name, rms
-from fcm_jax.tables import Table, by_depth
-from fcm_jax.weights import Variables
+from fcm_jax.models.types import Variables
 
 POOLED = "pooled"
 

@@ -9,15 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from fcm_jax._io.tables import Row, Table
 from fcm_jax.analysis.comparison import without_remat
 from fcm_jax.analysis.labels import checked_labels
 from fcm_jax.models import Network, ResNet
 from fcm_jax.models.head import contribution
 from fcm_jax.models.layers import ConvLayer
 from fcm_jax.models.probing import intercept, intercept_layers, layer_name
+from fcm_jax.models.types import Variables
 from fcm_jax.models.units import Unit, pad_shortcut
-from fcm_jax.tables import Row, Table
-from fcm_jax.weights import Variables
 
 BATCH_SIZE = 128
 OFFSET = "offset"

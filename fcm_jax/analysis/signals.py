@@ -7,12 +7,12 @@ from typing import Any
 import jax
 from jax import Array
 
+from fcm_jax._io.tables import Table, by_depth
 from fcm_jax.analysis.comparison import without_remat
 from fcm_jax.models import Network
 from fcm_jax.models.probing import intercept, layer_name
+from fcm_jax.models.types import Variables
 from fcm_jax.models.units import Unit
-from fcm_jax.tables import Table, by_depth
-from fcm_jax.weights import Variables
 
 
 def signal_propagation(

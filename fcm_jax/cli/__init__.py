@@ -7,10 +7,10 @@ import sys
 from collections.abc import Sequence
 
 from fcm_jax import __version__
+from fcm_jax._io.console import discard, printing
 from fcm_jax.cli.commands import COMMANDS
-from fcm_jax.cli.compilation_cache import keep_compiled_programs
-from fcm_jax.console import discard
 from fcm_jax.errors import FcmError, InputError
+from fcm_jax.runtime.compilation_cache import keep_compiled_programs
 
 
 def launch(*leading_arguments: str) -> None:
@@ -39,7 +39,8 @@ def main(arguments: Sequence[str]) -> int:
         subcommands.add_parser(name, help=command.__doc__, add_help=False)
     command = COMMANDS[parser.parse_args(arguments[:1]).command]
     try:
-        command(arguments[1:])
+        with printing():
+            command(arguments[1:])
         sys.stdout.flush()
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

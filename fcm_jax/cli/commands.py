@@ -5,12 +5,11 @@ import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from fcm_jax._io.tables import aligned
 from fcm_jax.cli import options
 from fcm_jax.cli.parsing import parse, take_config
-from fcm_jax.config import Config, Study
-from fcm_jax.config_files import load_config, load_definition
+from fcm_jax.config import Config, Study, load_config, load_definition
 from fcm_jax.errors import InputError
-from fcm_jax.tables import aligned
 
 CONFIG_HELP = "--config FILE, or a shipped config's name, sets the defaults of the options below."
 
@@ -21,9 +20,11 @@ def train(arguments: Sequence[str]) -> None:
     default = load_config(source) if source else Config()
     config = parse(Config, train, arguments, CONFIG_HELP, default=default)
     from fcm_jax import training
-    from fcm_jax.training.history import describe_left_out
+    from fcm_jax.inference.history import describe_left_out
+    from fcm_jax.runtime.cluster import join_slurm_step
 
-    workdir, summary = training.train(config)
+    join_slurm_step(config.cluster)
+    workdir, summary = training.train(config, catch_signals=True)
     if summary:
         print(
             f"Test accuracy {summary['test_top1']:.2%} on {summary['test_examples']:,} images "
@@ -37,8 +38,8 @@ def train(arguments: Sequence[str]) -> None:
 def evaluate(arguments: Sequence[str]) -> None:
     """Score a model on its test split, class by class, and draw its mistakes."""
     given = parse(options.Evaluate, evaluate, arguments)
-    from fcm_jax.analysis.runs import evaluate_run
-    from fcm_jax.training.history import describe_left_out
+    from fcm_jax.inference.history import describe_left_out
+    from fcm_jax.inference.stored_data import evaluate_run
 
     run = given.run.expanduser()
     evaluation = evaluate_run(run, given.images, given.data_dir, given.skip_unreadable)
@@ -59,8 +60,8 @@ def predict(arguments: Sequence[str]) -> None:
     given = parse(options.Predict, predict, arguments)
     _require(given.images, "name at least one image or folder")
     _require(given.top_k >= 1, "--top-k must be at least 1")
-    from fcm_jax.classifier import load
     from fcm_jax.cli.predictions import print_predictions
+    from fcm_jax.inference.classifier import load
 
     print_predictions(load(given.run), given.images, given.format, given.top_k)
 
@@ -68,8 +69,8 @@ def predict(arguments: Sequence[str]) -> None:
 def export(arguments: Sequence[str]) -> None:
     """Write a model as safetensors, ONNX or StableHLO."""
     given = parse(options.Export, export, arguments)
-    from fcm_jax.classifier import load
-    from fcm_jax.export import export as write
+    from fcm_jax.inference.classifier import load
+    from fcm_jax.inference.export import export as write
 
     classifier = load(given.run)
     write(classifier, given.format, given.out)
@@ -90,7 +91,7 @@ def gradflow(arguments: Sequence[str]) -> None:
         min(given.examples, given.test_examples) >= 2,
         "--examples and --test-examples must be at least 2",
     )
-    from fcm_jax.analysis.gradflow import gradflow as write
+    from fcm_jax.studies.gradflow import gradflow as write
 
     configured = source or given.settings.override({"data.dir": None}) != Config()
     page = write(
@@ -110,13 +111,15 @@ def study(arguments: Sequence[str]) -> None:
     definition = load_definition(given.config, Study)
     if given.seeds is not None:
         definition = dataclasses.replace(definition, seeds=given.seeds)
-    from fcm_jax.analysis.arms import collect
-    from fcm_jax.analysis.report import readable, results_table
-    from fcm_jax.analysis.study import run_study
+    from fcm_jax.runtime.cluster import join_slurm_step
+    from fcm_jax.studies.arms import collect
+    from fcm_jax.studies.report import readable, results_table
+    from fcm_jax.studies.study import run_study
 
+    join_slurm_step(next(iter(definition.arms.values())).cluster)
     changes = {"steps": given.steps, "data.dir": given.data_dir}
     overrides = {name: value for name, value in changes.items() if value is not None}
-    run_study(definition, given.workdir, overrides, given.shard, given.shards)
+    run_study(definition, given.workdir, overrides, given.shard, given.shards, catch_signals=True)
     print(f"\n{aligned(readable(results_table(collect([given.workdir]))))}")
 
 
@@ -124,15 +127,24 @@ def report(arguments: Sequence[str]) -> None:
     """Turn runs and studies into tables and curves, beside the paper's figures."""
     given = parse(options.Report, report, arguments)
     _require(given.runs, "name at least one run or study folder")
-    from fcm_jax.analysis.report import report as write
+    from fcm_jax.studies.report import report as write
 
     print(f"Wrote {write(given.runs, given.out)}")
+
+
+def archive(arguments: Sequence[str]) -> None:
+    """Keep a run's or a study's settings, scores and curves in a few small files."""
+    given = parse(options.Archive, archive, arguments)
+    from fcm_jax.studies.archive import archive as write
+
+    write(given.source, given.out)
+    print(f"Wrote {given.out}")
 
 
 def models(arguments: Sequence[str]) -> None:
     """List the networks with their parameters and FLOPs."""
     parse(options.Models, models, arguments)
-    from fcm_jax.analysis.sizes import model_table
+    from fcm_jax.models.sizes import model_table
 
     print(aligned(model_table()))
 
@@ -149,5 +161,5 @@ def _unused(path: Path) -> Path:
 
 COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     command.__name__: command
-    for command in (train, evaluate, predict, export, gradflow, study, report, models)
+    for command in (train, evaluate, predict, export, gradflow, study, report, archive, models)
 }

@@ -92,5 +92,13 @@ class Report:
 
 
 @dataclass(frozen=True)
+class Archive:
+    source: Positional[Path]
+    """A finished run's folder, or a study's."""
+    out: Path
+    """The folder to write."""
+
+
+@dataclass(frozen=True)
 class Models:
     pass

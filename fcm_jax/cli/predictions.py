@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from fcm_jax.classifier import Classifier
-from fcm_jax.console import track, warn
+from fcm_jax._io.console import track, warn
+from fcm_jax._io.tables import Row, aligned, write_csv
 from fcm_jax.data.listing import find_images
 from fcm_jax.errors import InputError
-from fcm_jax.tables import Row, aligned, write_csv
+from fcm_jax.inference.classifier import Classifier
 
 
 def print_predictions(

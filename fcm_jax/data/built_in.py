@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fcm_jax.console import warn
+from fcm_jax._io.console import warn
+from fcm_jax._io.files import replacing
 from fcm_jax.data.dataset import Dataset, Split
 from fcm_jax.data.download import Remote, download
 from fcm_jax.data.formats import damaged, read_cifar, read_idx
-from fcm_jax.files import replacing
 
 DIGIT_NAMES = tuple("0123456789")
 
@@ -83,12 +83,10 @@ CIFAR100 = Cifar(
 
 
 def load_digits() -> Dataset:
-    """scikit-learn's 1,797 8x8 digits, with the same fifth held out every time."""
-    from sklearn import datasets
-
-    digits = datasets.load_digits()
-    images = np.round(digits.images * (255 / 16)).astype(np.uint8)
-    train, test = Split(images[..., None], digits.target.astype(np.int64)).hold_out(359, seed=0)
+    """1,797 8x8 digits, with the same fifth held out every time. digits.txt credits them."""
+    rows = np.loadtxt(Path(__file__).with_name("digits.csv.gz"), np.int64, delimiter=",")
+    images = np.round(rows[:, :-1].reshape(-1, 8, 8, 1) * (255 / 16)).astype(np.uint8)
+    train, test = Split(images, rows[:, -1]).hold_out(359, seed=0)
     return Dataset(train, test, DIGIT_NAMES)
 
 

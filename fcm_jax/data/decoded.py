@@ -16,8 +16,9 @@ import filelock
 import numpy as np
 import PIL
 
+from fcm_jax._io.console import track, warn
+from fcm_jax._io.files import cache_dir, read_json, replacing, write_json
 from fcm_jax.config import DataConfig
-from fcm_jax.console import track, warn
 from fcm_jax.data.dataset import Dataset, LazyImages, Split
 from fcm_jax.data.deep import SIXTEEN_BITS, Span, choose_levels
 from fcm_jax.data.images import (
@@ -30,8 +31,7 @@ from fcm_jax.data.images import (
     open_picture,
 )
 from fcm_jax.errors import FcmError, InputError
-from fcm_jax.files import cache_dir, read_json, replacing, write_json
-from fcm_jax.parallel import thread_map
+from fcm_jax.runtime.parallel import thread_map
 
 SMALL_SIDE = 64
 PHOTO_CROP_FRACTION = 0.875

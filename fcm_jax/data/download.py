@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from fcm_jax.console import Progress
+from fcm_jax._io.console import Progress
 from fcm_jax.errors import FcmError
 
 

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from PIL import Image
 
-from fcm_jax.console import warn
+from fcm_jax._io.console import warn
+from fcm_jax._io.run_marks import is_run_folder
 from fcm_jax.data.images import FORMATS
 from fcm_jax.data.split_names import SPLIT_NAMES, is_aside, is_wrapper, split_name
 from fcm_jax.errors import InputError
-from fcm_jax.run_marks import is_run_folder
 
 # Also formats that we cannot read, so that such photos are reported instead of passed over.
 IMAGE_NAME = re.compile(

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
+from fcm_jax._io.files import cache_dir
 from fcm_jax.config import DataConfig
 from fcm_jax.data import built_in
 from fcm_jax.data.dataset import Dataset, Split
 from fcm_jax.data.images import DEFAULT_DECODING, Decoding
 from fcm_jax.errors import InputError
-from fcm_jax.files import cache_dir
 
 BENCHMARKS = ("mnist", "cifar10", "cifar100")
 

@@ -12,8 +12,6 @@ from fcm_jax.ops import reference
 from fcm_jax.ops.conv import conv_layer
 from fcm_jax.ops.reference import Inputs, Layer, Results, Window
 
-Dtype = Any
-
 
 class NormState(NamedTuple):
     scale: Array | None

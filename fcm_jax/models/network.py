@@ -1,5 +1,6 @@
 """What all the networks share: a backbone, then the head."""
 
+import dataclasses
 from collections import OrderedDict
 from typing import Any, ClassVar, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
@@ -7,9 +8,11 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
+from fcm_jax.config.choices import Head
 from fcm_jax.models.head import FCMHead, Tap
-from fcm_jax.models.layers import Dtype
+from fcm_jax.models.types import Images, Logits, Variables
 
 
 class Activations(NamedTuple):
@@ -40,10 +43,10 @@ class Network(nn.Module, kw_only=True):
     """
 
     num_classes: int
-    head: Literal["fcm", "lean", "last"] = "last"
+    head: Head = "last"
     head_norm: bool | None = None
     head_gates: bool = False
-    dtype: Dtype = jnp.float32
+    dtype: DTypeLike = jnp.float32
 
     min_size: ClassVar[int] = 1
 
@@ -63,20 +66,20 @@ class Network(nn.Module, kw_only=True):
             self.num_classes, bool(self.head_norm), self.head == "lean", self.head_gates
         )
 
-    def __call__(self, images: Array, *, train: bool, freeze_backbone: bool = False) -> Array:
+    def __call__(self, images: Images, *, train: bool, freeze_backbone: bool = False) -> Logits:
         """Logits for NHWC images. A frozen backbone gets no gradient and keeps its statistics."""
         taps = self.head_inputs(images, train=train and not freeze_backbone)
         return self.readout(lax.stop_gradient(taps) if freeze_backbone else taps, train=train)
 
-    def taps(self, images: Array, *, train: bool) -> list[Tap]:
+    def taps(self, images: Images, *, train: bool) -> list[Tap]:
         """One tap for each conv layer of a ResNet, in depth order, whatever the head."""
         return self.activations(images, train=train).taps
 
-    def features(self, images: Array, *, train: bool) -> OrderedDict[str, Array]:
+    def features(self, images: Images, *, train: bool) -> OrderedDict[str, Array]:
         """The output of each stage by name, in depth order."""
         return self.activations(images, train=train).stages
 
-    def head_inputs(self, images: Array, *, train: bool) -> list[Tap]:
+    def head_inputs(self, images: Images, *, train: bool) -> list[Tap]:
         """What the head adds up: the taps that it uses, and the backbone's output once."""
         activations = self.activations(images, train=train)
         taps = [] if self.head == "last" else activations.taps
@@ -89,7 +92,7 @@ class Network(nn.Module, kw_only=True):
             return taps
         return [*taps, Tap("output", activations.output)]
 
-    def activations(self, images: Array, *, train: bool) -> Activations:
+    def activations(self, images: Images, *, train: bool) -> Activations:
         if images.ndim != 4 or not jnp.issubdtype(images.dtype, jnp.floating):
             raise ValueError(
                 "images must be floats of shape (batch, height, width, channels), "
@@ -103,6 +106,16 @@ class Network(nn.Module, kw_only=True):
             )
         return self.backbone(jnp.asarray(images, self.dtype), train=train)
 
+    @nn.nowrap
+    def architecture(self) -> dict[str, Any]:
+        """Every field that shapes the function, apart from the number of classes."""
+        return {name: getattr(self, name) for name in self.architecture_fields()}
+
+    @classmethod
+    def architecture_fields(cls) -> list[str]:
+        others = ("name", "parent", "num_classes", "dtype", "remat")
+        return [field.name for field in dataclasses.fields(cls) if field.name not in others]
+
     def backbone(self, x: Array, *, train: bool) -> Activations:
         raise NotImplementedError
 
@@ -115,7 +128,11 @@ class Network(nn.Module, kw_only=True):
         return {"fcm": stride, "lean": 1, "last": None}[self.head]
 
 
-def variable_shapes(model: Network, image_shape: tuple[int, int, int]) -> dict[str, Any]:
+def variable_shapes(model: Network, image_shape: tuple[int, int, int]) -> Variables:
     """The tree that `init` would give for such HWC images, without computing any of it."""
     images = jax.ShapeDtypeStruct((1, *image_shape), jnp.float32)
     return jax.eval_shape(lambda x: model.init(jax.random.key(0), x, train=False), images)
+
+
+def count_parameters(variables: Variables) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(variables["params"]))

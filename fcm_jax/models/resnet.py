@@ -2,15 +2,16 @@
 
 import math
 from collections import OrderedDict
-from typing import Literal
+from typing import Any, Literal
 
 import flax.linen as nn
 from jax import Array
 
+from fcm_jax.config.choices import Downsample, Shortcut, TapPlace, UnitStyle
 from fcm_jax.models.head import Tap
 from fcm_jax.models.layers import BatchNorm, ConvLayer, Join
 from fcm_jax.models.network import Activations, Network
-from fcm_jax.models.units import ShortcutStyle, Unit, UnitStyle
+from fcm_jax.models.units import FCMUnit, StyledUnit, Unit
 from fcm_jax.ops.pool import max_pool
 from fcm_jax.ops.reference import relu
 
@@ -23,7 +24,7 @@ class ResNet(Network, kw_only=True):
     Attributes:
         units: How many units each stage has.
         widths: Each stage's output channels. The width changes at a stage's first unit.
-        unit: The order of conv, BatchNorm and ReLU; see `Unit`.
+        unit: The order of conv, BatchNorm and ReLU; see `FCMUnit` and `StyledUnit`.
         bottleneck: Use three-layer units, a quarter as wide inside.
         groups: Groups of a unit's first 3x3 conv, for ResNeXt.
         inner_scale: Widens the inside of bottleneck units.
@@ -41,11 +42,11 @@ class ResNet(Network, kw_only=True):
     bottleneck: bool = False
     groups: int = 1
     inner_scale: int = 1
-    shortcut: ShortcutStyle = "pad"
-    downsample: Literal["first", "last"] = "first"
+    shortcut: Shortcut = "pad"
+    downsample: Downsample = "first"
     stem: Literal["small", "imagenet"] = "small"
     stem_width: int | None = None
-    tap: Literal["branch", "unit"] = "branch"
+    tap: TapPlace = "branch"
     remat: bool = False
 
     def __post_init__(self) -> None:
@@ -109,16 +110,21 @@ class ResNet(Network, kw_only=True):
     def _unit(self, stage: int, index: int) -> Unit:
         width = self.widths[stage]
         inner = math.ceil(width / BOTTLENECK_EXPANSION) * self.inner_scale
-        unit_class = nn.remat(Unit, static_argnums=(2,)) if self.remat else Unit
-        return unit_class(
+        kind: type[Unit] = StyledUnit
+        style: dict[str, Any] = {
+            "style": self.unit,
+            "bottleneck": inner if self.bottleneck else None,
+        }
+        if self.unit == "fcm" and not self.bottleneck:
+            kind, style = FCMUnit, {}
+        return (nn.remat(kind, static_argnums=(2,)) if self.remat else kind)(
             width,
             stride=2 if index == self._strided_unit(stage) else 1,
-            style=self.unit,
             shortcut=self.shortcut,
             tap_strides=tuple(map(self.pooling, self._tap_strides(stage, index))),
-            bottleneck=inner if self.bottleneck else None,
             groups=self.groups,
             name=_unit_name(stage, index),
+            **style,
         )
 
     @nn.nowrap

@@ -1,16 +1,12 @@
 """Residual units and their shortcuts."""
 
-from typing import Literal
-
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
+from fcm_jax.config.choices import Shortcut, UnitStyle
 from fcm_jax.models.layers import BatchNorm, Conv, ConvLayer, Join, Joined
 from fcm_jax.ops.reference import relu
-
-UnitStyle = Literal["fcm", "he", "preact"]
-ShortcutStyle = Literal["pad", "projection", "none"]
 
 
 def pad_shortcut(x: Array, width: int, stride: int) -> Array:
@@ -21,25 +17,59 @@ def pad_shortcut(x: Array, width: int, stride: int) -> Array:
 
 
 class Unit(nn.Module):
-    """`x + F(x)`, returned with what each conv layer of `F` gave.
+    """`x + F(x)`. A subclass returns it together with what each conv layer of `F` gave.
 
-    With `C` for a conv, `N` for BatchNorm and `R` for ReLU, the styles are:
-
-        fcm      x + (C R  C N)         the FCM paper
-        he       (x + (C N R  C N)) R   He et al. 2016
-        preact   x + (N R C  N R C)     He et al.'s identity mappings, Wide ResNet
-
-    With `bottleneck` set, `F` is a 1x1, a 3x3 and a 1x1 conv with that many channels between them.
-    `tap_strides` has each layer's `Join.tap_stride`.
+    `tap_strides` has each layer's `Join.tap_stride`. `groups` divides the first 3x3 conv.
     """
 
     width: int
     stride: int
-    style: UnitStyle
-    shortcut: ShortcutStyle
+    shortcut: Shortcut
     tap_strides: tuple[int | None, ...]
-    bottleneck: int | None = None
     groups: int = 1
+
+    @nn.nowrap
+    def carry(self, x: Array, train: bool, normalised: bool = True) -> Array | None:
+        """The shortcut: `x`, brought to the shape of the unit's output."""
+        if self.shortcut == "none":
+            return None
+        if self.shortcut == "pad" or (x.shape[-1], self.stride) == (self.width, 1):
+            return pad_shortcut(x, self.width, self.stride)
+        conv = Conv(self.width, (1, 1), self.stride, name="shortcut_conv")
+        return conv(x, BatchNorm(name="shortcut_norm") if normalised else None, train=train).output
+
+
+class FCMUnit(Unit):
+    """The unit of the FCM paper: conv, ReLU, conv, BatchNorm, add."""
+
+    @nn.compact
+    def __call__(self, x: Array, train: bool) -> tuple[Array, list[Joined]]:
+        first_tap, second_tap = self.tap_strides
+
+        conv_relu = ConvLayer(
+            self.width, stride=self.stride, groups=self.groups, norm=False, name="layer1"
+        )
+        first = conv_relu.joined(x, Join(tap_stride=first_tap), train=train)
+
+        conv_batchnorm = ConvLayer(self.width, relu=False, name="layer2")
+        add = Join(shortcut=self.carry(first.entry, train), tap_stride=second_tap)
+        second = conv_batchnorm.joined(first.output, add, train=train)
+
+        return second.output, [first, second]
+
+
+class StyledUnit(Unit):
+    """Every other unit. With `C` for a conv, `N` for BatchNorm and `R` for ReLU, the styles are:
+
+        he       (x + (C N R  C N)) R   He et al. 2016
+        preact   x + (N R C  N R C)     He et al.'s identity mappings, Wide ResNet
+        fcm      x + (C R  C R  C N)    `FCMUnit`'s order, with a bottleneck
+
+    With `bottleneck` set, `F` is a 1x1, a 3x3 and a 1x1 conv with that many channels between them.
+    """
+
+    style: UnitStyle = "he"
+    bottleneck: int | None = None
 
     @nn.compact
     def __call__(self, x: Array, train: bool) -> tuple[Array, list[Joined]]:
@@ -51,13 +81,9 @@ class Unit(nn.Module):
             results.append(layer.joined(branch, Join(tap_stride=tap_stride), train=train))
             branch = results[-1].output
 
-        entry = results[0].entry
-        if self.shortcut == "none":
-            shortcut = None
-        elif self.shortcut == "pad" or (x.shape[-1], self.stride) == (self.width, 1):
-            shortcut = pad_shortcut(x if preact else entry, self.width, self.stride)
-        else:
-            shortcut = self._project(entry, train)
+        # In a pre-activation unit, only a projection starts after the first BatchNorm and ReLU.
+        projects = self.shortcut == "projection" and (x.shape[-1], self.stride) != (self.width, 1)
+        shortcut = self.carry(x if preact and not projects else results[0].entry, train, not preact)
         join = Join(shortcut, self.style == "he", self.tap_strides[-1])
         results.append(last.joined(branch, join, train=train))
         return results[-1].output, results
@@ -85,9 +111,3 @@ class Unit(nn.Module):
             )
             layers.append(layer)
         return layers
-
-    @nn.nowrap
-    def _project(self, x: Array, train: bool) -> Array:
-        conv = Conv(self.width, (1, 1), self.stride, name="shortcut_conv")
-        norm = None if self.style == "preact" else BatchNorm(name="shortcut_norm")
-        return conv(x, norm, train=train).output

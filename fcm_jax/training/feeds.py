@@ -2,16 +2,19 @@
 
 import functools
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Protocol
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
 from fcm_jax.data import Split
-from fcm_jax.process import return_freed_memory
-from fcm_jax.training import devices, steps
-from fcm_jax.training.steps import Batch, Recipe, TrainState
+from fcm_jax.runs.state import TrainState
+from fcm_jax.runtime import devices
+from fcm_jax.runtime.parallel import read_ahead
+from fcm_jax.runtime.process import return_freed_memory
+from fcm_jax.training import steps
+from fcm_jax.training.steps import Batch, Recipe
 
 PREFETCHED_BATCHES = 4
 
@@ -49,7 +52,12 @@ class ResidentFeed:
     """The whole split stays on every device, and one call takes many steps."""
 
     def __init__(
-        self, recipe: Recipe, state: TrainState, split: Split, sharding: NamedSharding, options: Any
+        self,
+        recipe: Recipe,
+        state: TrainState,
+        split: Split,
+        sharding: NamedSharding,
+        options: devices.CompilerOptions,
     ) -> None:
         everywhere = devices.replicated(sharding)
         self._data = devices.place((split.images[:], split.labels.astype(np.int32)), everywhere)
@@ -74,7 +82,7 @@ class StreamingFeed:
         state: TrainState,
         batches: HostBatches,
         sharding: NamedSharding,
-        options: Any,
+        options: devices.CompilerOptions,
     ) -> None:
         self._batches, self._end = batches, recipe.steps
         self._stream: Iterator[Batch] | None = None
@@ -98,14 +106,13 @@ class StreamingFeed:
         return state, history
 
 
-def _compile(step: Any, options: Any, *arguments: Any) -> jax.stages.Compiled:
+def _compile(
+    step: jax.stages.Wrapped, options: devices.CompilerOptions, *arguments: object
+) -> jax.stages.Compiled:
     program = step.lower(*arguments).compile(options)
     return_freed_memory()
     return program
 
 
 def stream(batches: HostBatches, start: int, end: int) -> Iterator[Batch]:
-    import grain
-
-    options = grain.ReadOptions(num_threads=2, prefetch_buffer_size=PREFETCHED_BATCHES)
-    return iter(grain.MapDataset.range(start, end).map(batches.read).to_iter_dataset(options))
+    return read_ahead(batches.read, range(start, end), PREFETCHED_BATCHES)

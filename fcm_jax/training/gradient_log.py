@@ -9,11 +9,12 @@ from typing import Any
 
 import jax
 
+from fcm_jax._io.tables import Row
 from fcm_jax.models.layers import ConvLayer
 from fcm_jax.models.probing import intercept_layers, kernel_of, layer_name, rms
+from fcm_jax.runs.state import TrainState
 from fcm_jax.training import steps
-from fcm_jax.training.logs import Row
-from fcm_jax.training.steps import Batch, Recipe, TrainState
+from fcm_jax.training.steps import Batch, Recipe
 
 
 def gradient_row(recipe: Recipe, state: TrainState, batch: Batch) -> Row:

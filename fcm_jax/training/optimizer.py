@@ -1,6 +1,6 @@
 """Update rules and their schedules."""
 
-from typing import Any
+from collections.abc import Mapping
 
 import jax
 import optax
@@ -52,14 +52,14 @@ def make_optimizer(
     return rule
 
 
-def _is_kernel(params: Any) -> Any:
+def _is_kernel(params: optax.Params) -> optax.Params:
     return jax.tree.map(lambda leaf: leaf.ndim > 1, params)
 
 
-def _parts(params: Any) -> Any:
+def _parts(params: Mapping[str, object]) -> dict[str, str]:
     return {name: "head" if name == "readout" else "backbone" for name in params}
 
 
-def _conv_kernels_as_matrices(params: Any) -> Any:
+def _conv_kernels_as_matrices(params: optax.Params) -> optax.Params:
     matrix = optax.contrib.MuonDimensionNumbers((0, 1, 2), 3)
     return jax.tree.map(lambda leaf: matrix if leaf.ndim == 4 else None, params)

@@ -13,18 +13,21 @@ from fcm_jax.data.images import Decoding
 from fcm_jax.data.preprocessing import channel_statistics
 from fcm_jax.data.sources import obtain_dataset
 from fcm_jax.errors import FcmError, InputError
+from fcm_jax.inference.loading import load_trained
 from fcm_jax.models import Network, ResNet, create_model
-from fcm_jax.training import devices
+from fcm_jax.models.network import count_parameters
+from fcm_jax.models.types import Variables
+from fcm_jax.runs.card import Card
+from fcm_jax.runs.weights import Trained
+from fcm_jax.runtime import devices
 from fcm_jax.training.optimizer import DEFAULT_RATES
-from fcm_jax.training.pretrained import load_trained, transfer
 from fcm_jax.training.resuming import Earlier
 from fcm_jax.training.steps import Recipe
-from fcm_jax.weights import Card, Trained, Variables, count_parameters
+from fcm_jax.training.transfer import transfer
 
 DEFAULT_MODEL = "fcm_resnet20"
 FINE_TUNING_RATE_SHARE = 0.1
 BYTES_PER_PARAMETER = 20  # float32: itself, its gradient, its momentum, and two in a checkpoint.
-_ARCHITECTURE = ("head", "head_norm", "units", "widths", "unit", "downsample", "shortcut", "tap")
 
 
 @dataclass(frozen=True)
@@ -147,9 +150,10 @@ def _refuse_if_too_large(card: Card) -> None:
 
 def _build_model(name: str, config: ModelConfig, source: Trained | None) -> Network:
     fields: dict[str, Any] = (
-        source.card.architecture() if source and source.card.name == name else {}
+        source.card.model.architecture() if source and source.card.name == name else {}
     )
-    fields |= {key: value for key in _ARCHITECTURE if (value := getattr(config, key)) is not None}
+    given = {key: getattr(config, key, None) for key in ResNet.architecture_fields()}
+    fields |= {key: value for key, value in given.items() if value is not None}
     if config.head in ("fcm", "lean") and source and source.card.model.head == "last":
         fields["head_gates"] = True
     try:

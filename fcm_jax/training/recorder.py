@@ -15,15 +15,17 @@ import filelock
 import numpy as np
 
 from fcm_jax import __version__
+from fcm_jax._io.files import FORMAT_VERSION, replacing, write_json
+from fcm_jax._io.tables import Row
 from fcm_jax.config import Config
 from fcm_jax.errors import FcmError, InputError
-from fcm_jax.files import FORMAT_VERSION, replacing, write_json
-from fcm_jax.training import checkpoints, run_folder
-from fcm_jax.training.cluster import leader_only
-from fcm_jax.training.devices import describe_devices
-from fcm_jax.training.logs import Logs, Row
-from fcm_jax.training.run_folder import RunFolder
-from fcm_jax.weights import Card, Trained, write_weights
+from fcm_jax.runs import checkpoints, folder
+from fcm_jax.runs.card import Card
+from fcm_jax.runs.folder import RunFolder, Summary
+from fcm_jax.runs.logs import Logs
+from fcm_jax.runs.weights import Trained, write_weights
+from fcm_jax.runtime.cluster import leader_only
+from fcm_jax.runtime.devices import describe_devices
 
 
 class Recorder(ExitStack):
@@ -37,13 +39,13 @@ class Recorder(ExitStack):
     @leader_only
     def claim(
         self, config: Config, card: Card, checksums: dict[str, str], source: dict[str, str] | None
-    ) -> dict[str, Any] | None:
+    ) -> Summary | None:
         """Make the folder this run's. Returns the summary, if the run has finished already."""
         self._refuse_foreign_files()
         with self._writing():
             self.path.mkdir(parents=True, exist_ok=True)
             try:
-                self.enter_context(filelock.FileLock(self.path / run_folder.LOCK, timeout=0))
+                self.enter_context(filelock.FileLock(self.path / folder.LOCK, timeout=0))
             except filelock.Timeout:
                 raise InputError(f"another process is already training in {self.path}") from None
             if self._folder.has_progress():
@@ -52,7 +54,7 @@ class Recorder(ExitStack):
                     return summary
             else:
                 self._write_record(config, card, checksums, source)
-            with replacing(self.path / run_folder.LEARNED) as temporary, temporary.open("wb") as f:
+            with replacing(self.path / folder.LEARNED) as temporary, temporary.open("wb") as f:
                 np.savez(f, fingerprints=card.learned.fingerprints, complete=card.learned.complete)
         return None
 
@@ -60,7 +62,7 @@ class Recorder(ExitStack):
     def resume(self) -> checkpoints.Checkpoint | None:
         """Open the logs at the latest checkpoint, and return it."""
         checkpoint = checkpoints.restore_latest(
-            self.path / run_folder.CHECKPOINTS, set_damaged_aside=True
+            self.path / folder.CHECKPOINTS, set_damaged_aside=True
         )
         self._logs = Logs(self.path, checkpoint.step if checkpoint else None)
         self.callback(self._close_logs)
@@ -79,14 +81,14 @@ class Recorder(ExitStack):
     @leader_only
     def save(self, checkpoint: checkpoints.Checkpoint) -> None:
         with self._writing():
-            checkpoints.save(self.path / run_folder.CHECKPOINTS, checkpoint)
+            checkpoints.save(self.path / folder.CHECKPOINTS, checkpoint)
 
     @leader_only
-    def finish(self, trained: Trained, summary: dict[str, Any]) -> None:
+    def finish(self, trained: Trained, summary: Summary) -> None:
         """The summary goes last, as it is what marks the run finished."""
         with self._writing():
-            write_weights(self.path / run_folder.WEIGHTS, trained)
-            write_json(self.path / run_folder.SUMMARY, summary)
+            write_weights(self.path / folder.WEIGHTS, trained)
+            write_json(self.path / folder.SUMMARY, summary)
 
     def _close_logs(self) -> None:
         with self._writing():
@@ -103,9 +105,9 @@ class Recorder(ExitStack):
             ) from error
 
     def _refuse_foreign_files(self) -> None:
-        if (self.path / run_folder.CONFIG).exists():
+        if (self.path / folder.CONFIG).exists():
             self._folder.record()
-        elif taken := [name for name in run_folder.OUR_NAMES if (self.path / name).exists()]:
+        elif taken := [name for name in folder.OUR_NAMES if (self.path / name).exists()]:
             raise InputError(
                 f"{self.path} is not a run folder, yet it holds {', '.join(taken)}, "
                 "which a run would overwrite. Choose another --workdir."
@@ -124,7 +126,7 @@ class Recorder(ExitStack):
             "environment": _environment(),
             "card": card.to_json(),
         }
-        write_json(self.path / run_folder.CONFIG, record)
+        write_json(self.path / folder.CONFIG, record)
 
 
 def _environment() -> dict[str, Any]:

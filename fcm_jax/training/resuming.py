@@ -9,17 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fcm_jax._io.files import canonical_path
 from fcm_jax.config import Config
 from fcm_jax.data import Dataset
 from fcm_jax.data.fingerprints import Learned
 from fcm_jax.data.images import Decoding
 from fcm_jax.data.sources import obtain_dataset
 from fcm_jax.errors import FcmError
-from fcm_jax.files import canonical_path
-from fcm_jax.training import cluster
-from fcm_jax.training.pretrained import load_trained
-from fcm_jax.training.run_folder import RUNS, RunFolder, data_prefix, settings_digests
-from fcm_jax.weights import Card, Trained, checksum
+from fcm_jax.inference.loading import load_trained
+from fcm_jax.runs.card import Card
+from fcm_jax.runs.folder import RUNS, RunFolder, data_prefix, settings_digests
+from fcm_jax.runs.weights import Trained, checksum
+from fcm_jax.runtime import cluster
 
 
 class Earlier(NamedTuple):

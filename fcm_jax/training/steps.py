@@ -1,7 +1,7 @@
 """Training as pure functions. All randomness comes from the seed and the step number."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,9 @@ from jax.sharding import NamedSharding
 from fcm_jax.config import OptimizerConfig
 from fcm_jax.data.augment import Augmentation
 from fcm_jax.models import Network
+from fcm_jax.models.types import Labels, Pixels, Variables
+from fcm_jax.runs.state import TrainState
 from fcm_jax.training.optimizer import make_optimizer, make_schedule
-from fcm_jax.weights import Variables
 
 MAX_STEPS_PER_CALL = 512
 
@@ -42,24 +43,12 @@ class Recipe:
         return make_optimizer(self.optimizer, self.steps, self.freeze_backbone)
 
 
-class TrainState(NamedTuple):
-    step: Array
-    seed: Array
-    variables: Variables
-    optimizer: optax.OptState
-    average: Variables | None
-
-    @property
-    def reported(self) -> Variables:
-        return self.variables if self.average is None else self.average
-
-
 class Batch(NamedTuple):
     """uint8 images, their labels, and their row numbers in the training split."""
 
-    images: Any
-    labels: Any
-    rows: Any
+    images: Pixels
+    labels: Labels
+    rows: Labels
 
 
 def initial_state(recipe: Recipe, variables: Variables, seed: int) -> TrainState:
@@ -74,18 +63,18 @@ def epoch_order(seed: Array | int, epoch: Array | int, examples: int) -> Array:
 
 def augmented(recipe: Recipe, seed: Array | int, step: Array | int, batch: Batch) -> Array:
     alternating = (batch.rows + step // recipe.steps_per_epoch) % 2 == 1
-    return recipe.augmentation(_key(seed, 2, step), batch.images, alternating)
+    return recipe.augmentation(_key(seed, 2, step), jnp.asarray(batch.images), alternating)
 
 
 def loss_gradient(
     recipe: Recipe, state: TrainState, batch: Batch
-) -> tuple[Any, tuple[Variables, Metrics]]:
+) -> tuple[optax.Updates, tuple[Variables, Metrics]]:
     """The gradient, with the new BatchNorm statistics and the batch's metrics."""
     images = augmented(recipe, state.seed, state.step, batch)
     targets = jax.nn.one_hot(batch.labels, recipe.model.num_classes)
     targets = optax.smooth_labels(targets, recipe.label_smoothing)
 
-    def objective(params: Any) -> tuple[Array, tuple[Variables, Metrics]]:
+    def objective(params: optax.Params) -> tuple[Array, tuple[Variables, Metrics]]:
         logits, statistics = recipe.model.apply(
             {**state.variables, "params": params},
             images,
@@ -110,7 +99,7 @@ def train_step(recipe: Recipe, state: TrainState, batch: Batch) -> tuple[TrainSt
         # Until its memory is full, this is the plain mean of the steps so far.
         memory = max(recipe.optimizer.average_fraction * recipe.steps, 1)
         share = 1 / jnp.minimum(state.step + 1, memory)
-        average = jax.tree.map(lambda old, new: old + share * (new - old), average, variables)
+        average = optax.incremental_update(variables, average, share)
     rate = make_schedule(recipe.optimizer, recipe.steps)(state.step)
     metrics["learning_rate"] = jnp.asarray(rate, jnp.float32)
     return TrainState(state.step + 1, state.seed, variables, optimizer, average), metrics

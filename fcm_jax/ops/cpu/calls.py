@@ -13,7 +13,7 @@ from jax import Array
 from fcm_jax.ops.cpu import planning
 from fcm_jax.ops.cpu.job import CACHE_LINE, JOB_FLOATS, Buffers, Kernel, Plan
 from fcm_jax.ops.cpu.machine_code import ffi_target
-from fcm_jax.process import usable_cores
+from fcm_jax.runtime.process import usable_cores
 
 Shape = tuple[int, ...]
 

@@ -16,8 +16,8 @@ from pathlib import Path
 import jax
 import llvmlite.binding as llvm
 
+from fcm_jax._io.files import cache_dir, replacing
 from fcm_jax.errors import FcmError
-from fcm_jax.files import cache_dir, replacing
 from fcm_jax.ops.cpu import processor
 from fcm_jax.ops.cpu.job import ENTRY
 

@@ -1,0 +1,41 @@
+"""One self-contained HTML page of figures and tables."""
+
+import base64
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import jinja2
+from matplotlib.figure import Figure
+
+from fcm_jax._io.tables import Table, cell_text
+
+
+@dataclass(frozen=True)
+class Section:
+    """`figure` is also saved beside the page as `name`.png. A `folded` table starts closed."""
+
+    name: str
+    title: str
+    text: str
+    figure: Figure | None = None
+    table: Table | None = None
+    folded: bool = True
+
+
+def write_page(path: Path, title: str, introduction: str, sections: Sequence[Section]) -> None:
+    pictures = {}
+    for section in sections:
+        if section.figure is not None:
+            file = path.with_name(f"{section.name}.png")
+            section.figure.savefig(file)
+            pictures[section.name] = base64.b64encode(file.read_bytes()).decode()
+    environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
+    page = environment.get_template("page.html").render(
+        title=title,
+        introduction=introduction,
+        sections=sections,
+        pictures=pictures,
+        cell_text=cell_text,
+    )
+    path.write_text(page, encoding="utf-8", errors="backslashreplace")

@@ -1,0 +1,22 @@
+"""Every setting of a run, once, and the files that hold settings. Imports nothing heavy."""
+
+from fcm_jax.config.files import load_config, load_definition
+from fcm_jax.config.settings import (
+    ClusterConfig,
+    Config,
+    DataConfig,
+    ModelConfig,
+    OptimizerConfig,
+    Study,
+)
+
+__all__ = [
+    "ClusterConfig",
+    "Config",
+    "DataConfig",
+    "ModelConfig",
+    "OptimizerConfig",
+    "Study",
+    "load_config",
+    "load_definition",
+]

@@ -1,0 +1,212 @@
+"""Every setting of a run, once, with its type, default and help."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Literal
+
+from fcm_jax.config.checking import Settings
+from fcm_jax.config.choices import Downsample, Head, Shortcut, TapPlace, UnitStyle
+from fcm_jax.errors import InputError
+
+BUILT_IN_DATA = ("digits", "mnist", "cifar10", "cifar100")
+MAX_UNITS = 2000  # Even tracing a network takes time and memory for each unit.
+MAX_WIDTH = 2**20
+
+
+@dataclass(frozen=True)
+class ModelConfig(Settings):
+    """The network. An option left at None keeps the named model's own value."""
+
+    name: str | None = None
+    """One of `fcm-jax models`. Defaults to the network of `weights`, or else fcm_resnet20."""
+    head: Head | None = None
+    """Pool every conv layer, do so with shared projections, or pool only the last unit."""
+    head_norm: bool | None = None
+    """BatchNorm on the pooled vector. False gives the FCM head exactly as printed."""
+    units: tuple[int, ...] | None = None
+    """Residual units in each stage."""
+    widths: tuple[int, ...] | None = None
+    """Channels in each stage."""
+    unit: UnitStyle | None = None
+    """The order of conv, BatchNorm and ReLU in a unit."""
+    downsample: Downsample | None = None
+    """Which unit of a stage has the stride. "first" is He's layout, with 2.7x fewer FLOPs."""
+    shortcut: Shortcut | None = None
+    """How a shortcut crosses a change of shape. "none" gives a plain network."""
+    tap: TapPlace | None = None
+    """Take a unit's last tap before or after the addition."""
+    remat: bool = False
+    """Recompute units in the backward pass: less memory, more time."""
+    weights: str | None = None
+    """Start from a run folder, a safetensors file or a hub name such as timm/resnet18.a1_in1k."""
+    freeze_backbone: bool = False
+    """Train only the head, leaving the backbone's weights and statistics untouched."""
+
+    def check(self) -> None:
+        self.require(
+            "freeze_backbone", self.weights or not self.freeze_backbone, "used with weights"
+        )
+        self.require("units", sum(self.units or ()) <= MAX_UNITS, f"at most {MAX_UNITS:,} in all")
+        self.require("widths", max(self.widths or (0,)) <= MAX_WIDTH, f"at most {MAX_WIDTH:,} each")
+
+
+@dataclass(frozen=True)
+class DataConfig(Settings):
+    """The images and their augmentation."""
+
+    name: str = "digits"
+    """digits, mnist, cifar10, cifar100, folder or tfds:NAME."""
+    dir: str | None = None
+    """Where the files are. Defaults to a per-user cache, into which they are downloaded."""
+    image_size: int | None = None
+    """The side of the network's input. Defaults to the size of the pretrained weights, or else
+    of the images; folders and TFDS sets are then shrunk to at most 64."""
+    train_examples: int | None = None
+    """Train on a stratified sample of this size."""
+    validation_fraction: float = 0.0
+    """Hold out about this share of the training split, and report the model that is best on it."""
+    test_fraction: float = 0.2
+    """Hold out about this share for testing, if the source has no test split."""
+    split_seed: int = 0
+    """Seeds those samples. It is apart from the run's seed, so that runs share their splits."""
+    crop: Literal["auto", "none", "shift", "resized"] = "auto"
+    """Shift by up to an eighth of the image, or take a random resized crop. "auto" picks the
+    latter for photos above 64 pixels."""
+    flip: Literal["auto", "none", "random", "alternate"] = "auto"
+    """Mirror at random, or on every other epoch. "auto" mirrors CIFAR only, because in other
+    data left and right may matter."""
+    cutout: int = 0
+    """Blank a random square with this side."""
+    stream: Literal["auto", "always", "never"] = "auto"
+    """Read batches from the host instead of keeping the data on the device."""
+    skip_unreadable: bool = False
+    """Leave out the images that cannot be read, instead of stopping."""
+
+    def check(self) -> None:
+        known = self.name in (*BUILT_IN_DATA, "folder") or self.name.partition("tfds:")[2]
+        self.require("name", known, f"{', '.join(BUILT_IN_DATA)}, folder or tfds:NAME")
+        self.require_within(1, 2048, "image_size")
+        self.require_within(1, None, "train_examples")
+        self.require_within(0, 0.9, "validation_fraction")
+        self.require_within(0.001, 0.9, "test_fraction")
+        self.require_within(0, 2**31 - 1, "split_seed", "cutout")
+
+
+@dataclass(frozen=True)
+class OptimizerConfig(Settings):
+    """The update rule. Schedules are in fractions of the run, so they follow --steps."""
+
+    name: Literal["momentum", "adam", "muon"] = "momentum"
+    """Muon updates the backbone's kernels, and leaves everything else to Adam."""
+    learning_rate: float | None = None
+    """The peak rate. Defaults to 0.1 for momentum, 0.001 for Adam and 0.02 for Muon, and to a
+    tenth of that when starting from weights."""
+    momentum: float = 0.9
+    """For Adam, the first moment's decay."""
+    weight_decay: float = 5e-4
+    """On kernels and projections, never on biases or BatchNorm. Added to the gradient for momentum
+    and Adam; decoupled for Muon."""
+    schedule: Literal["cosine", "linear", "step"] = "cosine"
+    """Decay to zero, or by 10 at a half and at three quarters of the run."""
+    warmup_fraction: float = 0.1
+    """The share of the run over which the rate rises."""
+    average_fraction: float = 0.0
+    """Report a moving average of the weights whose memory is this share of the run."""
+
+    def check(self) -> None:
+        self.require("learning_rate", self.learning_rate != 0, "above 0")
+        self.require_within(0, None, "learning_rate", "weight_decay")
+        self.require_within(0, 0.999, "momentum", "warmup_fraction", "average_fraction")
+
+
+@dataclass(frozen=True)
+class ClusterConfig(Settings):
+    """Training on several hosts. Under SLURM's srun, these are found automatically."""
+
+    coordinator: str | None = None
+    """HOST:PORT of process 0."""
+    processes: int | None = None
+    """How many processes take part."""
+    process_id: int | None = None
+    """This process's number, from 0."""
+
+    def check(self) -> None:
+        self.require_within(1, None, "processes")
+        self.require_within(0, self.processes and self.processes - 1, "process_id")
+        given = {value is not None for value in (self.coordinator, self.processes, self.process_id)}
+        self.require("coordinator", len(given) == 1, "given along with processes and process_id")
+
+
+@dataclass(frozen=True)
+class Config(Settings):
+    """One training run. The defaults train FCM-ResNet-20 on the built-in digits."""
+
+    workdir: str | None = None
+    """The run folder. Defaults to one under runs/ that is named after the settings."""
+    steps: int = 600
+    """Updates to make."""
+    batch_size: int = 128
+    """Images in a step, over all devices."""
+    seed: int = 0
+    """Seeds the weights, the order of the data and the augmentation."""
+    label_smoothing: float = 0.0
+    """The share of each training target that is spread over all classes."""
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """What the backbone trains in. "auto" is bfloat16 on accelerators that have it."""
+    deterministic: bool = False
+    """Use only repeatable GPU kernels. CPU runs always repeat."""
+    checkpoint_every: int | None = None
+    """Steps between checkpoints. Defaults to one every two minutes."""
+    eval_every: int | None = None
+    """Steps between scores on the validation split (default: ten in a run). Without that split,
+    the test set is scored, for the curve only."""
+    log_gradients_every: int | None = None
+    """Steps between records of each layer's gradient size."""
+    model: ModelConfig = ModelConfig()
+    data: DataConfig = DataConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    cluster: ClusterConfig = ClusterConfig()
+
+    def check(self) -> None:
+        self.require_within(1, 2**31 - 1, "steps", "checkpoint_every", "eval_every")
+        self.require_within(1, None, "log_gradients_every")
+        self.require("batch_size", self.batch_size >= 2, "at least 2, for BatchNorm's statistics")
+        self.require_within(0, 2**31 - 1, "seed")
+        self.require_within(0, 0.999, "label_smoothing")
+
+
+@dataclass(frozen=True)
+class Study:
+    """Named configs, each to be run with every seed.
+
+    `baselines` maps an arm's name to the name of the arm that it is compared with.
+    """
+
+    arms: dict[str, Config]
+    baselines: dict[str, str] = field(default_factory=dict)
+    seeds: tuple[int, ...] = (0, 1, 2, 3, 4)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "seeds", tuple(Config(seed=seed).seed for seed in self.seeds))
+        if not (self.arms and self.seeds) or len(set(self.seeds)) < len(self.seeds):
+            raise InputError("a study needs at least one arm and one seed, and no seed twice")
+        for name, config in self.arms.items():
+            if not re.fullmatch(r"\w[\w .,+=-]*", name):
+                raise InputError(f"an arm's name becomes a folder's, so it cannot be {name!r}")
+            if not isinstance(config, Config):
+                raise InputError(f"arm {name} must be a Config, not a {type(config).__name__}")
+        if unknown := {*self.baselines, *self.baselines.values()} - self.arms.keys():
+            raise InputError(f"baselines name arms that do not exist: {', '.join(sorted(unknown))}")
+
+
+# These change where and how a run is carried out, and its result by rounding at most.
+OPERATIONAL = (
+    "workdir",
+    "checkpoint_every",
+    "log_gradients_every",
+    "deterministic",
+    "cluster.",
+    "model.remat",
+    "data.dir",
+    "data.stream",
+)

@@ -1,0 +1,155 @@
+"""A trained network with its preprocessing and class names."""
+
+import functools
+import itertools
+import math
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from PIL import Image
+from scipy.special import softmax
+
+from fcm_jax.data import Preprocessing
+from fcm_jax.data.dataset import LazyImages, as_images
+from fcm_jax.data.images import Source, read_image, try_read_image
+from fcm_jax.errors import InputError
+from fcm_jax.inference import scoring
+from fcm_jax.inference.loading import load_trained
+from fcm_jax.models import Network
+from fcm_jax.models.types import Variables
+from fcm_jax.runs.card import Card
+from fcm_jax.runtime import devices
+from fcm_jax.runtime.parallel import in_groups, thread_map
+
+PIXELS_PER_BATCH = 128 * 32 * 32
+MIN_FULL_BATCH = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Classifier:
+    """`model.apply(variables, preprocessing(images), train=False)` gives its logits.
+
+    The first prediction copies `variables` to the devices. To edit them, make a new `Classifier`.
+    """
+
+    card: Card
+    variables: Variables
+
+    def __repr__(self) -> str:
+        return f"Classifier({self.card.label}, {len(self.class_names)} classes)"
+
+    @property
+    def model(self) -> Network:
+        return self.card.model
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return self.card.preprocessing
+
+    @property
+    def class_names(self) -> list[str]:
+        return list(self.card.class_names)
+
+    def predict(self, images: Any) -> np.ndarray:
+        """Probabilities: of shape (classes,) for one image, and (N, classes) for many.
+
+        One image is a path, a PIL image, or a uint8 array of shape (H, W) or (H, W, C), where C is
+        1, 3 or 4. Many are a list of those, of any sizes, or an array of shape (N, H, W, C) or
+        (N, H, W). Each is fitted to the network just as the training images were.
+        """
+        return softmax(self.logits(images), axis=-1)
+
+    def logits(self, images: Any) -> np.ndarray:
+        if self._is_one_image(images):
+            return self.logits([images])[0]
+        none = np.empty((0, len(self.class_names)), np.float32)
+        return np.concatenate([none, *self.logits_by_batch(images)])
+
+    def logits_by_batch(self, images: Any) -> Iterator[np.ndarray]:
+        shape, decoding = self.preprocessing.image_shape, self.preprocessing.decoding
+        if not hasattr(images, "__array__"):
+            images = [self._as_source(image) for image in images]
+        elif not isinstance(images, LazyImages):
+            images = np.asanyarray(images)
+            if images.dtype.kind in "OU":  # Such as a table's column of paths.
+                return self.logits_by_batch(images.tolist())
+            if shape[2] == 3 and images.shape == (3, *shape[:2]):
+                raise InputError(
+                    f"an array of shape {images.shape} looks like one channels-first image. Pass "
+                    "image.transpose(1, 2, 0), or images[..., None] if they are three grey ones."
+                )
+            images = as_images(images, deep=decoding.levels is not None)
+        size = self.batch_size(len(images))
+        if not isinstance(images, list) and images.shape[1:] == shape and images[:0].itemsize == 1:
+            return self._infer(scoring.in_batches(images, size), size)
+        # A PIL image may be listed twice, and cannot be loaded by two threads at once.
+        apply = map if isinstance(images, list) and _has_pil_images(images) else thread_map
+        sources = (images[row] for row in range(len(images)))
+        fitted = apply(functools.partial(read_image, shape=shape, decoding=decoding), sources)
+        return self._infer(map(np.stack, in_groups(fitted, size)), size)
+
+    def predict_files(self, paths: Sequence[str | Path]) -> Iterator[np.ndarray | InputError]:
+        """For each file in turn, its probabilities or the reason why it cannot be read."""
+        shape, size = self.preprocessing.image_shape, self.batch_size(len(paths))
+        blank, decoding = np.zeros(shape, np.uint8), self.preprocessing.decoding
+        images = thread_map(
+            functools.partial(try_read_image, shape=shape, decoding=decoding), paths
+        )
+        to_run, to_report = itertools.tee(in_groups(images, size))
+        batches = (np.stack([blank if isinstance(x, InputError) else x for x in g]) for g in to_run)
+        for logits, group in zip(self._infer(batches, size), to_report, strict=True):
+            for image, probabilities in zip(group, softmax(logits, axis=1), strict=True):
+                yield image if isinstance(image, InputError) else probabilities
+
+    def batch_size(self, count: int) -> int:
+        """A power of two, so that calls of any size share a few compilations."""
+        full = max(PIXELS_PER_BATCH // math.prod(self.preprocessing.input_size), MIN_FULL_BATCH)
+        return 2 ** math.ceil(math.log2(max(1, min(count, full))))
+
+    def _is_one_image(self, images: Any) -> bool:
+        if isinstance(images, str | os.PathLike | bytes | Image.Image):
+            return True
+        shape: tuple[int, ...] = getattr(images, "shape", ())
+        channels = (1, 3, 4, self.preprocessing.image_shape[2])
+        return len(shape) == 2 or (len(shape) == 3 and shape[2] in channels)
+
+    def _as_source(self, image: Any) -> Source:
+        if isinstance(image, bytes | Image.Image):
+            return image
+        if isinstance(image, str | os.PathLike):
+            return os.fspath(image)
+        if np.ndim(image) not in (2, 3):
+            raise InputError(
+                "an image is a path, a PIL image or an array of shape (H, W) or (H, W, C), "
+                f"not a {type(image).__name__} of shape {np.shape(image)}"
+            )
+        deep = self.preprocessing.decoding.levels is not None
+        return as_images(np.asarray(image)[None], deep=deep)[0]
+
+    def _infer(self, batches: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
+        count = math.gcd(size, jax.local_device_count())
+        sharding = devices.batch_sharding(jax.local_devices()[:count])
+        if count not in self._placed:
+            self._placed[count] = devices.place(self.variables, devices.replicated(sharding))
+        return scoring.infer(self.card, self._placed[count], batches, size, sharding)
+
+    @functools.cached_property
+    def _placed(self) -> dict[int, Variables]:
+        return {}
+
+
+def _has_pil_images(images: list[Source]) -> bool:
+    return any(isinstance(image, Image.Image) for image in images)
+
+
+def load(source: str | Path, model_name: str | None = None) -> Classifier:
+    """Load a run folder, a safetensors file, a shipped model or a timm hub name.
+
+    No stored code is run. `model_name` is needed only for a bare file of PyTorch weights.
+    """
+    return Classifier(*load_trained(source, model_name))

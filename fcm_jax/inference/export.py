@@ -1,0 +1,86 @@
+"""Write a classifier in a format that other programs run."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fcm_jax.errors import FcmError, InputError
+from fcm_jax.inference.classifier import Classifier
+from fcm_jax.inference.scoring import forward
+from fcm_jax.models import plain_convolutions
+from fcm_jax.runs.outputs import writing_outputs
+from fcm_jax.runs.weights import METADATA_KEY, Trained, write_weights
+
+ONNX_TOLERANCE = 1e-3
+
+
+def export(classifier: Classifier, format: str, path: str | Path) -> None:
+    """Write "safetensors", "onnx" or "stablehlo".
+
+    The last two map uint8 images of shape (batch, *preprocessing.image_shape) to probabilities.
+    A file at `path` is replaced only if it is an earlier export in the same format.
+    """
+    path = Path(path).expanduser()
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Give the name of the file to write.")
+    if format not in ("safetensors", *_PROGRAMS):
+        raise InputError(f"format must be safetensors, onnx or stablehlo, not {format!r}")
+    with writing_outputs(path.parent, [path.name], f"{format} export") as folder:
+        if format == "safetensors":
+            write_weights(folder / path.name, Trained(classifier.card, classifier.variables))
+        else:
+            (folder / path.name).write_bytes(_PROGRAMS[format](classifier))
+
+
+def _probabilities(classifier: Classifier) -> Callable[[jax.Array], jax.Array]:
+    return lambda images: jax.nn.softmax(forward(classifier.card, classifier.variables, images))
+
+
+def _images(classifier: Classifier) -> jax.ShapeDtypeStruct:
+    shape = (*jax.export.symbolic_shape("batch"), *classifier.preprocessing.image_shape)
+    return jax.ShapeDtypeStruct(shape, jnp.uint8)
+
+
+def _stablehlo(classifier: Classifier) -> bytes:
+    exporter = jax.export.export(
+        jax.jit(_probabilities(classifier)), platforms=("cpu", "cuda", "tpu")
+    )
+    return bytes(exporter(_images(classifier)).serialize())
+
+
+def _onnx(classifier: Classifier) -> bytes:
+    try:
+        from jax2onnx import to_onnx
+        from onnxruntime import InferenceSession
+    except ImportError as error:
+        raise FcmError(
+            f'ONNX export needs the onnx extra: pip install ".[onnx]" in the checkout ({error})'
+        ) from error
+
+    random = np.random.default_rng(0)
+    images = random.integers(0, 256, (2, *classifier.preprocessing.image_shape), np.uint8)
+    with jax.default_matmul_precision("float32"):  # A GPU would otherwise round to 10 bits.
+        expected = classifier.predict(images)
+    with plain_convolutions():
+        model = to_onnx(
+            _probabilities(classifier),
+            [_images(classifier)],
+            model_name=classifier.card.label,
+            input_names=["images"],
+            output_names=["probabilities"],
+        )
+    model.metadata_props.add(key=METADATA_KEY, value=classifier.card.as_metadata())
+    content = model.SerializeToString()
+    # The converter can get an operation wrong without saying so.
+    [actual] = InferenceSession(content).run(None, {"images": images})
+    if not (gap := np.abs(actual - expected).max()) <= ONNX_TOLERANCE:
+        raise FcmError(
+            f"the ONNX model's probabilities are off by {gap:.1g}, so it was not written"
+        )
+    return content
+
+
+_PROGRAMS = {"stablehlo": _stablehlo, "onnx": _onnx}

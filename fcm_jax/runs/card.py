@@ -1,0 +1,83 @@
+"""The card of a network: what it is, and how to feed it."""
+
+import dataclasses
+import json
+import re
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+from fcm_jax._io.files import FORMAT_VERSION
+from fcm_jax.data.fingerprints import Learned
+from fcm_jax.data.images import Decoding
+from fcm_jax.data.preprocessing import Preprocessing
+from fcm_jax.models import Network, create_model
+from fcm_jax.models.network import variable_shapes
+from fcm_jax.models.types import Variables
+
+
+@dataclass(frozen=True)
+class Card:
+    """Everything about a trained network except its numbers."""
+
+    name: str
+    model: Network
+    preprocessing: Preprocessing
+    class_names: tuple[str, ...]
+    # A card is a static argument of `jit`, and this has no bearing on what is compiled.
+    learned: Learned = field(default_factory=Learned, compare=False, repr=False)
+
+    @property
+    def label(self) -> str:
+        """The name to show, such as "fcm_resnet8 (altered: units 1 1 1)" for a cut fcm_resnet56."""
+        changes = ", ".join(
+            f"{name} {' '.join(map(str, value)) if isinstance(value, tuple) else value}"
+            for name, value in self.alterations().items()
+        )
+        return f"{self.name_by_depth()} (altered: {changes})" if changes else self.name
+
+    def name_by_depth(self) -> str:
+        """`name`, with the depth that the network really has."""
+        named, ours = (getattr(m, "units", ()) for m in (create_model(self.name), self.model))
+        added = (3 if getattr(self.model, "bottleneck", False) else 2) * (sum(ours) - sum(named))
+        return re.sub(r"\d+", lambda depth: str(int(depth[0]) + added), self.name, count=1)
+
+    def alterations(self) -> dict[str, Any]:
+        """The fields in which the network is not the one that its name stands for."""
+        named = create_model(self.name)
+        return {k: v for k, v in self.model.architecture().items() if v != getattr(named, k)}
+
+    def initialize(self, seed: int) -> Variables:
+        """Fresh weights. Networks that share layers and a seed share those layers' weights."""
+        images = jax.ShapeDtypeStruct((1, *self.preprocessing.input_shape), jnp.float32)
+        # Without the forward pass, only each distinct shape's initialiser gets compiled.
+        return dict(self.model.lazy_init(jax.random.key(seed), images, train=False))
+
+    def shapes(self) -> Variables:
+        return variable_shapes(self.model, self.preprocessing.input_shape)
+
+    def as_metadata(self, **more: Any) -> str:
+        """What an exported file stores under `METADATA_KEY`."""
+        return json.dumps({"format_version": FORMAT_VERSION, **self.to_json(), **more})
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "model": self.name,
+            "architecture": self.model.architecture(),
+            "preprocessing": dataclasses.asdict(self.preprocessing),
+            "class_names": self.class_names,
+        }
+
+    @classmethod
+    def from_json(cls, record: dict[str, Any]) -> Self:
+        names = tuple(record["class_names"])
+        model = create_model(record["model"], num_classes=len(names), **record["architecture"])
+        steps = _with_tuples(record["preprocessing"])
+        steps["decoding"] = Decoding(**_with_tuples(steps.get("decoding", {"format1": True})))
+        return cls(record["model"], model, Preprocessing(**steps), names, Learned(complete=False))
+
+
+def _with_tuples(record: dict[str, Any]) -> dict[str, Any]:
+    return {name: tuple(x) if isinstance(x, list) else x for name, x in record.items()}

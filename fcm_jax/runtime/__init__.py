@@ -1,0 +1,1 @@
+"""What a process runs on: devices, clusters, signals, threads and the compilation cache."""

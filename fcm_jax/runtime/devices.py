@@ -1,0 +1,96 @@
+"""Where arrays live, and how programs are compiled for that hardware."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import psutil
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import ArrayLike
+
+from fcm_jax.config import Config
+from fcm_jax.errors import FcmError
+
+T = TypeVar("T")
+CompilerOptions = dict[str, Any]
+
+_MEMORY_REMEDY = "Lower --batch-size or --data.image-size, or add --model.remat."
+
+
+def batch_sharding(devices: list[jax.Device] | None = None) -> NamedSharding:
+    """Split the leading axis over `devices`, by default all of them."""
+    return NamedSharding(Mesh(np.array(devices or jax.devices()), "batch"), PartitionSpec("batch"))
+
+
+def replicated(sharding: NamedSharding) -> NamedSharding:
+    return NamedSharding(sharding.mesh, PartitionSpec())
+
+
+def place(tree: T, sharding: NamedSharding) -> T:
+    """Put arrays that every process holds on the devices, with no exchange between hosts."""
+
+    def put(leaf: ArrayLike) -> jax.Array:
+        array = np.asarray(leaf)
+        return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
+
+    return jax.tree.map(put, tree)
+
+
+def describe_devices() -> str:
+    hosts = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
+    return f"{jax.device_count()} x {jax.devices()[0].device_kind}{hosts}"
+
+
+def compute_dtype(precision: str, device: jax.Device) -> np.dtype:
+    if precision != "auto":
+        return jnp.dtype(precision)
+    # NVIDIA cards have bfloat16 from compute capability 8. AMD's report a name such as "gfx90a".
+    capability = str(getattr(device, "compute_capability", "")).partition(".")[0]
+    supported = device.platform == "tpu" or (capability.isdigit() and int(capability) >= 8)
+    return jnp.dtype("bfloat16" if supported else "float32")
+
+
+def step_options(config: Config) -> CompilerOptions:
+    """What XLA must be told to honour `deterministic` and `model.remat`."""
+    options: CompilerOptions = {}
+    if config.deterministic:
+        options |= {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}
+    if config.model.remat and jax.default_backend() == "cpu":
+        # This pass drops the barriers of `remat`, after which the recomputation is merged away.
+        options["xla_disable_hlo_passes"] = "cse_barrier_expander"
+    return options
+
+
+def free_bytes_per_device() -> int:
+    if statistics := jax.local_devices()[0].memory_stats():
+        return statistics["bytes_limit"] - statistics["bytes_in_use"]
+    return psutil.virtual_memory().available // jax.local_device_count()
+
+
+def check_memory(program: jax.stages.Compiled) -> None:
+    """Refuse a step that cannot fit: on CPU the kernel would kill the process without a word."""
+    needed = getattr(program.memory_analysis(), "temp_size_in_bytes", 0)
+    if needed > (free := free_bytes_per_device()):
+        raise FcmError(
+            f"out of memory: a step needs {needed / 1e9:.1f} GB on each device, "
+            f"and {free / 1e9:.1f} GB is free. {_MEMORY_REMEDY}"
+        )
+
+
+@contextmanager
+def explaining_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, jax.errors.JaxRuntimeError, ValueError) as error:
+        text = str(error)
+        if (
+            isinstance(error, MemoryError)
+            or "RESOURCE_EXHAUSTED" in text
+            or "Out of memory" in text
+        ):
+            detail = text.partition("\n")[0][:200]
+            raise FcmError(f"out of memory ({detail}). {_MEMORY_REMEDY}") from error
+        raise

@@ -1,0 +1,1 @@
+"""Many runs together: arms and seeds, their statistics, and the reports."""
