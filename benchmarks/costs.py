@@ -1,5 +1,6 @@
 """python -m benchmarks.costs: what fcm-jax's own options cost, on CPU."""
 
+import dataclasses
 import functools
 import statistics
 import time
@@ -9,6 +10,7 @@ from typing import Any, Literal
 import tyro
 
 from benchmarks.cases import Case
+from fcm_jax import Experiment
 
 
 def in_turns(runs: dict[str, Callable[[], Any]], rounds: int) -> None:
@@ -40,8 +42,30 @@ def compile_step(case: Case, **settings: Any) -> Callable[[], Any]:
     return functools.partial(run, 1)
 
 
-def main(what: Literal["head", "depth", "remat"], /) -> None:
-    """The FCM head and the gradient table; compiling at depths 56 and 560; rematerialisation."""
+def time_hooks() -> None:
+    """The step without hooks, with hooks that change nothing, and with mixup."""
+    import optax
+
+    from benchmarks.ours import plan_for, start_training
+
+    plain = plan_for(Case("resnet56"))
+    idle = {
+        "loss": lambda *pair: optax.softmax_cross_entropy(*pair),
+        "transform": lambda _, *pair: pair,
+    }
+    plans = {
+        "no hooks": plain,
+        "idle hooks": dataclasses.replace(plain, experiment=Experiment(plain.config, **idle)),
+        "mixup": plan_for(Case("resnet56"), {"data.mixup": 0.2}),
+    }
+    runs = {name: start_training(plan, plan.initial_variables()) for name, plan in plans.items()}
+    for name, (_, program) in runs.items():
+        print(f"{name}: {program.as_text().count(' = '):,} instructions")
+    in_turns({name: functools.partial(run, 2) for name, (run, _) in runs.items()}, 15)
+
+
+def main(what: Literal["head", "depth", "remat", "hooks"], /) -> None:
+    """The FCM head and the gradient table; compiling at depths 56 and 560; remat; hooks."""
     if what == "head":
         import jax
 
@@ -55,6 +79,8 @@ def main(what: Literal["head", "depth", "remat"], /) -> None:
         batch = plan.card.preprocessing(plan.dataset.test.images), plan.dataset.test.labels
         arguments = plan.card.model, plan.initial_variables(), *jax.device_put(batch, sharding)
         in_turns({"step": runs["fcm"], "table": lambda: layer_gradients(*arguments)}, 5)
+    elif what == "hooks":
+        time_hooks()
     elif what == "depth":
         for units in (1, 9, 93):  # The first also loads the kernels.
             compile_step(Case(), units=(units,) * 3)

@@ -94,7 +94,7 @@ def start_training(
     recipe, sharding = plan.recipe(), devices.batch_sharding()
     state = devices.place(steps.initial_state(recipe, variables, 0), devices.replicated(sharding))
     options = devices.step_options(plan.config) | (options or {})
-    feed = feeds.ResidentFeed(recipe, state, plan.dataset.train, sharding, options)
+    feed = feeds.ResidentFeed(recipe, state, plan.dataset.train, sharding, plan.rate, options)
 
     def run(count: int) -> np.ndarray:
         nonlocal state

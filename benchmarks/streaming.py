@@ -59,13 +59,13 @@ def main(folder: Path, /, steps: int = 4, torch: bool = True) -> None:
 
     state = initial_state(recipe, plan.initial_variables(), 0)
     state = devices.place(state, devices.replicated(sharding))
-    feed = feeds.StreamingFeed(recipe, state, batches, sharding, {})
+    feed = feeds.StreamingFeed(recipe, state, batches, sharding, plan.rate, {})
     batch = batches.place(batches.read(0))
 
     def in_place() -> None:
         nonlocal state
         for _ in range(steps):
-            state, _ = jax.block_until_ready(feed.program(state, batch))
+            state, _ = jax.block_until_ready(feed.program(state, batch, np.float32(plan.rate)))
 
     def streamed() -> None:
         nonlocal state

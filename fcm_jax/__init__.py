@@ -9,7 +9,7 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from fcm_jax import analysis, config, data, models, training  # noqa: F401
-    from fcm_jax.config import Config, load_config
+    from fcm_jax.config import Config, Experiment, load_config
     from fcm_jax.data import Dataset, load_dataset
     from fcm_jax.inference.classifier import Classifier, load
     from fcm_jax.inference.evaluation import evaluate
@@ -21,6 +21,7 @@ __all__ = [
     "Classifier",
     "Config",
     "Dataset",
+    "Experiment",
     "RunFolder",
     "evaluate",
     "export",
@@ -35,6 +36,7 @@ _HOMES = {
     "Classifier": "inference.classifier",
     "Config": "config",
     "Dataset": "data",
+    "Experiment": "config",
     "RunFolder": "runs.folder",
     "evaluate": "inference.evaluation",
     "export": "inference.export",

@@ -1,3 +1,4 @@
+import contextlib
 import csv
 import shutil
 
@@ -21,16 +22,18 @@ from fcm_jax import analysis
 from fcm_jax.cli import main
 from fcm_jax.errors import InputError
 from fcm_jax.models import create_model
-from fcm_jax.models.probing import intercept_layers, layer_name
+from fcm_jax.models.layers import ConvLayer
+from fcm_jax.models.probing import intercept
+from fcm_jax.models.watching import Watch
 
 IMAGES, LABELS = normal(6, 8, 8, 2), np.arange(6)
 MODEL = tiny_model(units=(2, 1), widths=(4, 6))
 VARIABLES = random_variables(MODEL, IMAGES)
 
 
-def loss_with(change, variables=VARIABLES, images=IMAGES):
-    with intercept_layers(change):
-        logits, _ = MODEL.apply(variables, images, train=True, mutable=True)
+def loss_with(context, variables=VARIABLES):
+    with context:
+        logits, _ = MODEL.apply(variables, IMAGES, train=True, mutable=True)
     return optax.softmax_cross_entropy_with_integer_labels(logits, LABELS).mean()
 
 
@@ -42,7 +45,7 @@ def test_gradients_match_finite_differences():
 
         @jax.jit
         def loss(nudges):
-            with intercept_layers(lambda layer, call, x: call(x) + nudges[layer_name(layer)]):
+            with Watch(change=lambda name, x: x + nudges[name]).running():
                 logits, _ = model.apply(model_variables, IMAGES, train=True, mutable=True)
             return optax.softmax_cross_entropy_with_integer_labels(logits, LABELS).mean()
 
@@ -61,11 +64,10 @@ def test_the_direct_part_and_the_path_through_the_next_conv_add_up():
     first = probed.layers["stage1_unit2.layer1"]
 
     def loss(nudge):
-        return loss_with(
-            lambda layer, call, x: call(
-                x + nudge if layer_name(layer) == "stage1_unit2.layer2" else x
-            )
-        )
+        def at_input(layer, call, x):
+            return call(x + nudge if layer.path == ("stage1_unit2", "layer2") else x)
+
+        return loss_with(intercept(ConvLayer, at_input, "joined"))
 
     assert_close(first.direct + jax.jit(jax.grad(loss))(0 * first.activation), first.gradient)
     projection = VARIABLES["params"]["readout"]["project_stage1_unit2.layer1"]
@@ -121,7 +123,7 @@ def test_the_table_describes_the_probe():
     row = analysis.layer_gradients(MODEL, variables, IMAGES, LABELS)[1]
     assert_close(probed.logits, MODEL.apply(variables, IMAGES, train=True, mutable=True)[0], 1e-5)
 
-    gradient = jax.jit(jax.grad(lambda v: loss_with(lambda _, call, x: call(x), v)))(variables)
+    gradient = jax.jit(jax.grad(lambda v: loss_with(contextlib.nullcontext(), v)))(variables)
     kernel = gradient["params"]["stage1_unit1"]["layer1"]["conv"]["kernel"]
     layer = probed.layers[row["layer"]]
     direct, rest = np.ravel(layer.direct), np.ravel(layer.gradient - layer.direct)
@@ -169,9 +171,9 @@ def test_lesions_match_editing_the_weights_and_compile_once(run):
     model, images = classifier.model, classifier.preprocessing(test.images)
     traces = []
     jax.clear_caches()
-    with intercept_layers(lambda layer, call, x: traces.append(layer_name(layer)) or call(x)):
+    with Watch(change=lambda name, x: traces.append(name) or x).running():
         table = analysis.lesions(model, classifier.variables, images, test.labels)
-    assert traces.count("stem") == 1
+    assert [name for name in traces if "stem" in name] == ["stem", "stem#2"]  # One counts classes.
     accuracy = {row["name"]: row["accuracy"] for row in table if row["removed"] != "stage"}
 
     def accuracy_without(*parts):
@@ -212,7 +214,8 @@ def test_the_gradflow_command(tmp_path):
     logged = fcm_jax.train(tiny_config(tmp_path / "run", log_gradients_every=50)).workdir
     hostile = shutil.move(logged, tmp_path / "=<img src=x> $\\bad$")
     settings = flags({"model.units": (1, 1), "model.widths": (8, 16), "out": tmp_path / "out"})
-    assert main(["gradflow", str(hostile), *settings]) == 0
+    assert main(["gradflow", str(hostile), *settings, "--format", "pdf"]) == 0
+    assert {path.read_bytes()[:4] for path in tmp_path.glob("out/*.pdf")} == {b"%PDF"}
     page = (tmp_path / "out" / "index.html").read_text()
     assert "&lt;img src=x&gt;" in page
     assert page.count("<img") == page.count('src="data:image/png') == 6

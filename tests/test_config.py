@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from fcm_jax import Config, load_config
 from fcm_jax.cli import main
-from fcm_jax.config import Study, load_definition, named_configs
+from fcm_jax.config import Study, load_definition
 from fcm_jax.config.files import named_configs
 from fcm_jax.errors import InputError
 from fcm_jax.models import list_models

@@ -84,8 +84,8 @@ def test_every_model(name):
     assert count_parameters(variables) == parameters
     sizes = [stage.shape[1] for stage in activations.stages.values()]
     assert sizes == sorted(sizes, reverse=True)
-    assert bool(activations.taps) == isinstance(model, ResNet)
-    assert {-(-tap.value.shape[1] // tap.stride) for tap in activations.taps} <= {sizes[-1]}
+    grids = {-(-tap.value.shape[1] // tap.stride) for tap in activations.taps}
+    assert grids == {sizes[-1]} if isinstance(model, ResNet) else len(grids) > 3
 
 
 def test_fcm_resnet56_follows_table_1():
@@ -194,7 +194,6 @@ def test_remat_saves_memory():
         ("resnet20", {"haed": "fcm"}, "no option haed"),
         ("resnet20", {"head": "first"}, "head must be one of 'fcm', 'lean', 'last'"),
         ("resnet20", {"widths": (16, 32)}, "for each stage"),
-        ("densenet121", {"head": "fcm"}, "head must be one of 'last'"),
     ],
 )
 def test_bad_arguments_are_named(name, fields, message):

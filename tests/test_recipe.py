@@ -23,7 +23,7 @@ def test_label_smoothing_mixes_in_the_loss_of_a_uniform_target():
     plan = make_plan(tiny_config(None, label_smoothing=0.3, **{"data.crop": "none"}))
     recipe, batch, variables = plan.recipe(), first_batch(plan), plan.initial_variables()
     state = steps.initial_state(recipe, variables, 0)
-    _, metrics = jax.jit(steps.train_step, static_argnums=0)(recipe, state, batch)
+    _, metrics = jax.jit(steps.train_step, static_argnums=0)(recipe, state, batch, 0.1)
     images = plan.card.preprocessing(batch.images)
     surprise = -log_softmax(recipe.model.apply(variables, images, train=True, mutable=True)[0], 1)
     expected = 0.7 * surprise[np.arange(32), batch.labels].mean() + 0.3 * surprise.mean()

@@ -20,7 +20,7 @@ from fcm_jax.runs import checkpoints
 from fcm_jax.runs.folder import RunFolder
 from fcm_jax.runtime import devices
 from fcm_jax.training import feeds, steps
-from fcm_jax.training.optimizer import make_optimizer, make_schedule
+from fcm_jax.training.optimizer import make_schedule, named_rule
 from fcm_jax.training.plan import make_plan
 
 
@@ -167,27 +167,27 @@ def test_the_average_starts_as_the_mean_of_the_steps():
     step = jax.jit(steps.train_step, static_argnums=0)
     for _ in range(3):
         state, _ = step(
-            recipe, state, steps.Batch(split.images[:32], split.labels[:32], np.arange(32))
+            recipe, state, steps.Batch(split.images[:32], split.labels[:32], np.arange(32)), 0.02
         )
         history.append(state.variables)
     assert_close(state.candidate, jax.tree.map(lambda *x: np.mean(x, 0), *history), 1e-6)
 
 
 def test_schedules_follow_the_number_of_steps():
-    he = make_schedule(OptimizerConfig(schedule="step", warmup_fraction=0), 64_000)
+    he = make_schedule(OptimizerConfig(schedule="step", warmup_fraction=0), 64_000, 0.1)
     rates = [he(step) for step in (0, 31_999, 32_000, 47_999, 48_000)]
     assert rates == pytest.approx([0.1, 0.1, 0.01, 0.01, 0.001])
     for total in (100, 10_000):
-        adam = make_schedule(OptimizerConfig("adam", warmup_fraction=0.02), total)
+        adam = make_schedule(OptimizerConfig("adam", warmup_fraction=0.02), total, 1e-3)
         rates = [adam(round(share * total)) for share in (0.02, 0.51, 1)]
         assert rates == pytest.approx([1e-3, 5e-4, 0], abs=1e-9)
         assert 0 < adam(0) < adam(1) < 1e-3
 
 
-@pytest.mark.parametrize("name", ["momentum", "adam", "muon"])
+@pytest.mark.parametrize("name", ["momentum", "adam", "adamw", "muon"])
 def test_weight_decay_spares_biases_and_batchnorm(name):
     params = {"kernel": jnp.ones((3, 3, 2, 2)), "bias": jnp.ones(2)}
-    rule = make_optimizer(OptimizerConfig(name, weight_decay=0.1), 10)
+    rule = named_rule(OptimizerConfig(name, weight_decay=0.1), lambda _: 0.1)
     updates, _ = jax.jit(rule.update)(optax.tree.zeros_like(params), rule.init(params), params)
     assert (updates["kernel"] < 0).all()
     assert (updates["bias"] == 0).all()

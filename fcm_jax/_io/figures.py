@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from fcm_jax._io.tables import cell_text
 
@@ -15,10 +17,10 @@ DASHES = ("-", "--", "-.", ":")
 
 
 def new_panels(
-    count: int, columns: int, width: float = 5.5, **options: Any
+    count: int, columns: int, width: float = 5.5, height: float = 3.4, **options: Any
 ) -> tuple[Figure, list[Axes]]:
     rows = -(-count // columns)
-    figure = Figure((max(width * columns, 6.5), 3.4 * rows + 0.5), dpi=110, layout="constrained")
+    figure = Figure((max(width * columns, 6.5), height * rows + 0.5), dpi=110, layout="constrained")
     panels = list(figure.subplots(rows, columns, squeeze=False, **options).flat)
     for axes in panels:
         axes.grid(alpha=0.25)
@@ -43,3 +45,25 @@ def add_legend(figure: Figure, axes: Axes, names: Sequence[str]) -> None:
 def text(name: str) -> str:
     """Matplotlib would read what is between two dollar signs as a formula."""
     return cell_text(name).replace("$", r"\$")
+
+
+def log_scale(axes: Axes) -> None:
+    axes.set_yscale("log", nonpositive="mask")
+    plain_ticks(axes.yaxis)
+
+
+def plain_ticks(axis: Axis) -> None:
+    """Label a log axis 0.001, 0.002, 0.005 in place of powers of ten, as closely as fits."""
+    low, high = axis.get_view_interval()
+    steps = range(1, 10) if high < 4 * low else (1, 2, 5) if high < 300 * low else (1,)
+    axis.set_major_locator(LogLocator(subs=tuple(steps)))
+    axis.set_major_formatter(FuncFormatter(_plain))
+    axis.set_minor_formatter(NullFormatter())
+
+
+def _plain(value: float, _: object) -> str:
+    return (
+        np.format_float_positional(value, 3, fractional=False, trim="-")
+        if 1e-7 < value < 1e7
+        else f"{value:.0e}"
+    )

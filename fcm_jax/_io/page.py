@@ -4,11 +4,15 @@ import base64
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal, get_args
 
 import jinja2
 from matplotlib.figure import Figure
 
 from fcm_jax._io.tables import Table, cell_text
+
+FigureFormat = Literal["png", "pdf", "svg"]
+FIGURE_FORMATS = get_args(FigureFormat)
 
 
 @dataclass(frozen=True)
@@ -23,12 +27,20 @@ class Section:
     folded: bool = True
 
 
-def write_page(path: Path, title: str, introduction: str, sections: Sequence[Section]) -> None:
+def write_page(
+    path: Path,
+    title: str,
+    introduction: str,
+    sections: Sequence[Section],
+    format: FigureFormat = "png",
+) -> None:
+    """Each figure is saved as PNG, and also in any other `format`."""
     pictures = {}
     for section in sections:
         if section.figure is not None:
             file = path.with_name(f"{section.name}.png")
-            section.figure.savefig(file)
+            for kind in {"png", format}:
+                section.figure.savefig(file.with_suffix(f".{kind}"))
             pictures[section.name] = base64.b64encode(file.read_bytes()).decode()
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
     page = environment.get_template("page.html").render(

@@ -21,6 +21,22 @@ def by_depth(key: str, measured: Mapping[str, Mapping[str, Any]]) -> Table:
     ]
 
 
+def averaged(rows: Table) -> Table:
+    """One row for those that differ only in their floats, with the means of these."""
+    groups: dict[tuple[Any, ...], Table] = {}
+    for row in rows:
+        groups.setdefault(tuple(x for x in row.values() if not isinstance(x, float)), []).append(
+            row
+        )
+    return [
+        {
+            k: sum(row[k] for row in group) / len(group) if isinstance(x, float) else x
+            for k, x in group[0].items()
+        }
+        for group in groups.values()
+    ]
+
+
 def write_csv(file: TextIO, rows: Iterable[Mapping[str, Any]]) -> None:
     if isinstance(file, io.TextIOWrapper):
         file.reconfigure(newline="")  # Windows would turn each "\r\n" into "\r\r\n".

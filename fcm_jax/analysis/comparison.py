@@ -3,13 +3,14 @@
 import functools
 from typing import Any
 
+import flax.linen as nn
 import jax
-from jax import Array
+import jax.numpy as jnp
 
+from fcm_jax.analysis.subject import Subject
 from fcm_jax.errors import InputError
 from fcm_jax.models import Network, ResNet
-from fcm_jax.models.layers import BatchNorm
-from fcm_jax.models.types import Variables
+from fcm_jax.models.types import Images, Variables
 
 
 def matched_networks(model: Network) -> dict[str, ResNet]:
@@ -30,19 +31,51 @@ def matched_networks(model: Network) -> dict[str, ResNet]:
     }
 
 
+def calibrate(model: nn.Module, variables: Variables, images: Images) -> Variables:
+    """Give an untrained network the BatchNorm statistics of a batch.
+
+    Args:
+        model: A linen module, with our BatchNorms or Flax's, of any momentum.
+        variables: Its variables. They are not changed.
+        images: The model's float input.
+
+    Returns:
+        Variables with which inference mode computes, on `images`, what training mode does.
+
+    Examples:
+        >>> from fcm_jax.models import create_model
+        >>> model = create_model("resnet20", units=(1,), widths=(4,))
+        >>> images = jax.random.normal(jax.random.key(0), (4, 8, 8, 3))
+        >>> variables = model.init(jax.random.key(1), images, train=False)
+        >>> variables = calibrate(model, variables, images)
+        >>> trained, _ = model.apply(variables, images, train=True, mutable="batch_stats")
+        >>> bool(jnp.allclose(model.apply(variables, images, train=False), trained, atol=1e-3))
+        True
+    """
+    if "batch_stats" not in variables:
+        return variables
+    return {**variables, "batch_stats": _statistics(Subject(model, True), variables, images)}
+
+
 @functools.partial(jax.jit, static_argnums=0)
-def calibrate(model: Network, variables: Variables, images: Array) -> Variables:
-    """`variables` with the BatchNorm statistics of `images`, so that an untrained network
-    computes in inference mode what it does in training."""
-    _, updated = model.apply(variables, images, train=True, mutable="batch_stats")
+def _statistics(subject: Subject, variables: Variables, images: Images) -> Any:
+    """An update is `momentum * old + (1 - momentum) * batch`, so its slope is the momentum."""
 
-    def batch_value(old: Array, new: Array) -> Array:
-        return old + (new - old) / (1 - BatchNorm.momentum)
+    def update(old: Any) -> Any:
+        return subject.apply({**variables, "batch_stats": old}, images)[1]["batch_stats"]
 
-    statistics = jax.tree.map(batch_value, variables["batch_stats"], updated["batch_stats"])
-    return {**variables, "batch_stats": statistics}
+    zeros, ones = (
+        jax.tree.map(fill, variables["batch_stats"]) for fill in (jnp.zeros_like, jnp.ones_like)
+    )
+    shares, momenta = jax.jvp(update, (zeros,), (ones,))
+    return jax.tree.map(
+        lambda old, share, momentum: jnp.where(momentum < 1, share / (1 - momentum), old),
+        variables["batch_stats"],
+        shares,
+        momenta,
+    )
 
 
-def without_remat(model: Network) -> Any:
+def without_remat(model: nn.Module) -> nn.Module:
     """A recomputed unit is traced apart, so its activations could not be collected."""
     return model.clone(remat=False) if isinstance(model, ResNet) else model

@@ -26,3 +26,8 @@ def checked_labels(labels: ArrayLike, images: int, classes: int) -> jax.Array:
             f"but they run from {array.min()} to {array.max()}"
         )
     return jnp.asarray(array, jnp.int32)
+
+
+def poisoned(loss: jax.Array, labels: jax.Array, classes: int) -> jax.Array:
+    """Under a caller's `jit`, bad labels cannot be refused, so they make every gradient NaN."""
+    return loss * jnp.where(((labels >= 0) & (labels < classes)).all(), 1, jnp.nan)

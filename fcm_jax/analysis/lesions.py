@@ -1,9 +1,11 @@
 """What each tap and each unit adds to a network's answers, in inference mode."""
 
 import functools
+import re
 from collections import OrderedDict
 from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,23 +14,27 @@ from jax import Array
 from fcm_jax._io.tables import Row, Table
 from fcm_jax.analysis.comparison import without_remat
 from fcm_jax.analysis.labels import checked_labels
-from fcm_jax.models import Network, ResNet
+from fcm_jax.analysis.subject import Subject
+from fcm_jax.errors import InputError
+from fcm_jax.models import FCMHead, ResNet, Tap
 from fcm_jax.models.head import contribution
-from fcm_jax.models.layers import ConvLayer
-from fcm_jax.models.probing import intercept, intercept_layers, layer_name
-from fcm_jax.models.types import Variables
+from fcm_jax.models.probing import intercept, layer_name
+from fcm_jax.models.types import Images, Labels, Variables
 from fcm_jax.models.units import Unit, pad_shortcut
+from fcm_jax.models.watching import Watch
 
 BATCH_SIZE = 128
 OFFSET = "offset"
 
 
-def tap_shares(model: Network, variables: Variables, images: Array) -> Table:
+def tap_shares(model: nn.Module, variables: Variables, images: Images) -> Table:
     """Each tap's share of how the logits vary over `images`. The shares add up to 1.
 
     The logits are a sum of one term per tap. A share is the covariance of a term with the logits,
     over their variance, so it is negative for a tap that pulls against the rest.
     """
+    if len(images) < 2:
+        raise InputError("tap_shares needs at least two images, as it measures how logits vary")
     terms = _logit_terms(model, variables, images)
     del terms[OFFSET]
     centred = {name: _centre(term.astype(np.float64)) for name, term in terms.items()}
@@ -39,13 +45,15 @@ def tap_shares(model: Network, variables: Variables, images: Array) -> Table:
     ]
 
 
-def lesions(model: Network, variables: Variables, images: Array, labels: Array) -> Table:
+def lesions(model: nn.Module, variables: Variables, images: Images, labels: Labels) -> Table:
     """Accuracy when intact, and without one tap, one stage's taps, or one unit (Veit et al. 2016).
 
     Removing a tap also removes its mean, which biases every answer the same way.
     `recentred_accuracy` puts the mean logits back, and so shows what information was lost.
     """
-    labels = checked_labels(labels, len(images), model.num_classes)
+    labels = checked_labels(
+        labels, len(images), Subject(model, False).classes(variables, images[:2])
+    )
     terms = _logit_terms(model, variables, images)
     intact = sum(terms.values())
 
@@ -54,13 +62,16 @@ def lesions(model: Network, variables: Variables, images: Array, labels: Array) 
         plain, fair = (
             float((x.argmax(1) == np.asarray(labels)).mean()) for x in (logits, recentred)
         )
-        return {"removed": kind, "name": name, "accuracy": plain, "recentred_accuracy": fair}
+        scores = {"accuracy": plain, "recentred_accuracy": fair}
+        return {"removed": kind, "name": name, **scores, "examples": len(logits)}
 
     taps = [name for name in terms if name != OFFSET]
     rows = [row("nothing", "", intact)]
     if len(taps) > 1:
         rows += [row("tap", tap, intact - terms[tap]) for tap in taps]
-        for stage in dict.fromkeys(tap.partition("_")[0] for tap in taps if "_" in tap):
+        for stage in dict.fromkeys(
+            tap.partition("_")[0] for tap in taps if re.match(r"stage\d+_", tap)
+        ):
             of_stage = sum(terms[tap] for tap in taps if tap.startswith(f"{stage}_"))
             rows.append(row("stage", stage, intact - of_stage))
     for index, unit in enumerate(_unit_names(model)):
@@ -74,48 +85,56 @@ def _centre(logits: np.ndarray) -> np.ndarray:
     return logits - logits.mean(1, keepdims=True)
 
 
-def _unit_names(model: Network) -> list[str]:
+def _unit_names(model: nn.Module) -> list[str]:
     return model.unit_names() if isinstance(model, ResNet) else []
 
 
 def _logit_terms(
-    model: Network, variables: Variables, images: Array, removed_unit: int = -1
+    model: nn.Module, variables: Variables, images: Images, removed_unit: int = -1
 ) -> dict[str, np.ndarray]:
     """Terms that add up to the logits: one for each tap, and the head's constant."""
     size = min(BATCH_SIZE, len(images))
-    padded = np.pad(images, [(0, -len(images) % size), (0, 0), (0, 0), (0, 0)])
-    model, variables = without_remat(model), jax.device_put(variables)
+    padded = np.pad(images, [(0, -len(images) % size)] + [(0, 0)] * (images.ndim - 1))
+    subject, variables = Subject(without_remat(model), False), jax.device_put(variables)
     batches = [
-        _batch_terms(model, variables, x, removed_unit)
+        _batch_terms(subject, variables, x, removed_unit)
         for x in np.split(padded, len(padded) // size)
     ]
     return {name: np.concatenate([b[name] for b in batches])[: len(images)] for name in batches[0]}
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _batch_terms(model: Network, variables: Variables, images: Array, removed_unit: Array) -> Any:
+def _batch_terms(
+    subject: Subject, variables: Variables, images: Images, removed_unit: Array
+) -> OrderedDict[str, Array]:
     """`removed_unit` is traced, so that one compilation serves a whole sweep."""
-    kept = {name: removed_unit != index for index, name in enumerate(_unit_names(model))}
+    kept = {name: removed_unit != index for index, name in enumerate(_unit_names(subject.model))}
+    terms = OrderedDict[str, Array]()
 
-    def at_layer(layer: ConvLayer, call: Any, x: Array) -> Array:
-        return jnp.where(kept.get(layer.path[0], True), call(x), 0)
+    def at_layer(name: str, x: Array) -> Array:
+        return jnp.where(kept.get(name.partition(".")[0], True), x, 0)
 
-    def at_unit(unit: Unit, call: Any, x: Array) -> Any:
-        output, activations = call(x)
-        if unit.shortcut == "none":  # Its input has no other way past.
-            output = jnp.where(
-                kept[layer_name(unit)], output, pad_shortcut(x, unit.width, unit.stride)
-            )
-        return output, activations
+    def at_unit(unit: Unit, call: Any, x: Array) -> tuple[Array, object]:
+        output, layers = call(x)
+        if unit.shortcut == "none" and kept:  # Its input has no other way past.
+            past = pad_shortcut(x, unit.width, unit.stride)
+            output = jnp.where(kept[layer_name(unit)], output, past)
+        return output, layers
 
-    def split_logits(network: Network) -> OrderedDict[str, Array]:
-        taps, projections = network.readout.connect(network.head_inputs(images, train=False))
+    def at_head(head: FCMHead, _: object, taps: list[Tap]) -> Array:
+        taps, projections = head.connect(taps)
         pooled = {tap.name: contribution(tap, projections) for tap in taps}
-        classify = functools.partial(network.readout.classify, train=False)
-        offset = classify(jnp.zeros_like(pooled[taps[-1].name]))
-        return OrderedDict(
-            {name: classify(x) - offset for name, x in pooled.items()} | {OFFSET: offset}
-        )
+        offset = head.classify(jnp.zeros_like(pooled[taps[-1].name]), train=False)
+        terms.update({name: head.classify(x, train=False) - offset for name, x in pooled.items()})
+        terms[OFFSET] = offset
+        return sum(terms.values(), jnp.zeros(()))
 
-    with intercept_layers(at_layer), intercept(Unit, at_unit):
-        return model.apply(variables, method=split_logits)
+    watch = Watch(None if kept else (), change=at_layer)
+    with watch.running(), intercept(Unit, at_unit), intercept(FCMHead, at_head):
+        subject.apply(variables, images)
+    if not terms:
+        raise InputError(
+            f"{type(subject.model).__name__} has no FCMHead, so its logits are no sum over taps. "
+            "Build it with with_fcm_head."
+        )
+    return terms

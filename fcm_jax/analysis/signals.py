@@ -4,6 +4,7 @@ import functools
 from collections import OrderedDict
 from typing import Any
 
+import flax.linen as nn
 import jax
 from jax import Array
 
@@ -11,12 +12,12 @@ from fcm_jax._io.tables import Table, by_depth
 from fcm_jax.analysis.comparison import without_remat
 from fcm_jax.models import Network
 from fcm_jax.models.probing import intercept, layer_name
-from fcm_jax.models.types import Variables
+from fcm_jax.models.types import Images, Variables
 from fcm_jax.models.units import Unit
 
 
 def signal_propagation(
-    model: Network, variables: Variables, images: Array, *, train: bool = True
+    model: Network, variables: Variables, images: Images, *, train: bool = True
 ) -> Table:
     """For each residual unit's output and the end of its branch: the squared channel mean and the
     channel variance, each averaged over the channels."""
@@ -25,7 +26,7 @@ def signal_propagation(
 
 
 @functools.partial(jax.jit, static_argnums=(0, 3))
-def _measure(model: Network, variables: Variables, images: Array, train: bool) -> Any:
+def _measure(model: nn.Module, variables: Variables, images: Images, train: bool) -> Any:
     rows = OrderedDict()
 
     def at_unit(unit: Unit, call: Any, x: Array) -> Any:

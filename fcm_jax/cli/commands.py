@@ -4,12 +4,16 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fcm_jax._io.tables import aligned
 from fcm_jax.cli import options
 from fcm_jax.cli.parsing import parse, take_config
-from fcm_jax.config import Config, Study, load_config, load_definition
+from fcm_jax.config import Config, Experiment, Study, load_config, load_definition
 from fcm_jax.errors import InputError
+
+if TYPE_CHECKING:
+    from fcm_jax.inference.classifier import Classifier
 
 CONFIG_HELP = "--config FILE, or a shipped config's name, sets the defaults of the options below."
 
@@ -17,14 +21,19 @@ CONFIG_HELP = "--config FILE, or a shipped config's name, sets the defaults of t
 def train(arguments: Sequence[str]) -> None:
     """Train a network, or resume its run."""
     source, arguments = take_config(arguments)
-    default = load_config(source) if source else Config()
-    config = parse(Config, train, arguments, CONFIG_HELP, default=default)
+    experiment = _experiment(source)
+    before = experiment.config
+    config = parse(Config, train, arguments, CONFIG_HELP, default=before)
+    if config.epochs == before.epochs and any(a.partition("=")[0] == "--steps" for a in arguments):
+        config = config.override({"epochs": None})
     from fcm_jax import training
     from fcm_jax.inference.history import describe_left_out
     from fcm_jax.runtime.cluster import join_slurm_step
 
     join_slurm_step(config.cluster)
-    workdir, summary = training.train(config, catch_signals=True)
+    workdir, summary = training.train(
+        dataclasses.replace(experiment, config=config), catch_signals=True
+    )
     if summary:
         print(
             f"Test accuracy {summary['test_top1']:.2%} on {summary['test_examples']:,} images "
@@ -42,7 +51,9 @@ def evaluate(arguments: Sequence[str]) -> None:
     from fcm_jax.inference.stored_data import evaluate_run
 
     run = given.run.expanduser()
-    evaluation = evaluate_run(run, given.images, given.data_dir, given.skip_unreadable)
+    evaluation = evaluate_run(
+        run, _load(given), given.images, given.data_dir, given.skip_unreadable
+    )
     print(aligned(evaluation.per_class()), end="\n\n")
     summary = evaluation.summary()
     top5 = f", top-5 {summary['top5']:.2%}" if "top5" in summary else ""
@@ -61,18 +72,16 @@ def predict(arguments: Sequence[str]) -> None:
     _require(given.images, "name at least one image or folder")
     _require(given.top_k >= 1, "--top-k must be at least 1")
     from fcm_jax.cli.predictions import print_predictions
-    from fcm_jax.inference.classifier import load
 
-    print_predictions(load(given.run), given.images, given.format, given.top_k)
+    print_predictions(_load(given), given.images, given.format, given.top_k)
 
 
 def export(arguments: Sequence[str]) -> None:
     """Write a model as safetensors, ONNX or StableHLO."""
     given = parse(options.Export, export, arguments)
-    from fcm_jax.inference.classifier import load
     from fcm_jax.inference.export import export as write
 
-    classifier = load(given.run)
+    classifier = _load(given)
     write(classifier, given.format, given.out)
     print(f"Wrote {given.out}")
     if given.format != "safetensors":
@@ -85,19 +94,26 @@ def export(arguments: Sequence[str]) -> None:
 def gradflow(arguments: Sequence[str]) -> None:
     """Measure and draw how gradient flows through runs, or through a config's networks."""
     source, arguments = take_config(arguments)
-    default = options.Gradflow(settings=load_config(source) if source else Config())
+    experiment = _experiment(source)
+    default = options.Gradflow(settings=experiment.config)
     given = parse(options.Gradflow, gradflow, arguments, CONFIG_HELP, default=default)
     _require(
         min(given.examples, given.test_examples) >= 2,
         "--examples and --test-examples must be at least 2",
     )
+    _require(min(given.batches, given.seeds) >= 1, "--batches and --seeds must be at least 1")
     from fcm_jax.studies.gradflow import gradflow as write
 
     configured = source or given.settings.override({"data.dir": None}) != Config()
     page = write(
         given.runs,
         given.out,
-        given.settings if configured or not given.runs else None,
+        dataclasses.replace(experiment, config=given.settings)
+        if configured or not given.runs
+        else None,
+        batches=given.batches,
+        seeds=given.seeds,
+        format=given.format,
         batch_size=given.examples,
         test_examples=given.test_examples,
         data_dir=given.settings.data.dir,
@@ -116,7 +132,7 @@ def study(arguments: Sequence[str]) -> None:
     from fcm_jax.studies.report import readable, results_table
     from fcm_jax.studies.study import run_study
 
-    join_slurm_step(next(iter(definition.arms.values())).cluster)
+    join_slurm_step(Experiment.of(next(iter(definition.arms.values()))).config.cluster)
     changes = {"steps": given.steps, "data.dir": given.data_dir}
     overrides = {name: value for name, value in changes.items() if value is not None}
     run_study(definition, given.workdir, overrides, given.shard, given.shards, catch_signals=True)
@@ -129,7 +145,7 @@ def report(arguments: Sequence[str]) -> None:
     _require(given.runs, "name at least one run or study folder")
     from fcm_jax.studies.report import report as write
 
-    print(f"Wrote {write(given.runs, given.out)}")
+    print(f"Wrote {write(given.runs, given.out, given.format)}")
 
 
 def archive(arguments: Sequence[str]) -> None:
@@ -147,6 +163,16 @@ def models(arguments: Sequence[str]) -> None:
     from fcm_jax.models.sizes import model_table
 
     print(aligned(model_table()))
+
+
+def _experiment(source: str | None) -> Experiment:
+    return Experiment.of(load_config(source) if source else Config())
+
+
+def _load(given: options.Evaluate | options.Predict | options.Export) -> "Classifier":
+    from fcm_jax.inference.classifier import load
+
+    return load(given.run, model=_experiment(given.config).model, step=given.step)
 
 
 def _require(holds: object, message: str) -> None:

@@ -17,6 +17,13 @@ Model = Annotated[
         metavar="RUN", help="A run folder, a safetensors file, a shipped model or a timm name."
     ),
 ]
+OwnModel = Annotated[
+    str | None, tyro.conf.arg(help="The config file of a run with a module of your own.")
+]
+Step = Annotated[int | None, tyro.conf.arg(help="Use this checkpoint of the run.")]
+Figures = Annotated[
+    Literal["png", "pdf", "svg"], tyro.conf.arg(help="Also save the figures in this format.")
+]
 DataDir = Annotated[
     str | None,
     tyro.conf.arg(name="data.dir", help="Where the data is, if not where the run found it."),
@@ -33,6 +40,8 @@ class Evaluate:
     """With --images, leave out those that cannot be read."""
     out: Path | None = None
     """The folder for tables and pictures. Defaults to a new one, RUN/evaluation."""
+    config: OwnModel = None
+    step: Step = None
 
 
 @dataclass(frozen=True)
@@ -43,6 +52,8 @@ class Predict:
     format: Literal["table", "csv", "jsonl"] = "table"
     top_k: int = 3
     """How many classes to give for each image."""
+    config: OwnModel = None
+    step: Step = None
 
 
 @dataclass(frozen=True)
@@ -51,16 +62,23 @@ class Export:
     out: Path
     """The file to write."""
     format: Literal["safetensors", "onnx", "stablehlo"] = "safetensors"
+    config: OwnModel = None
+    step: Step = None
 
 
 @dataclass(frozen=True)
 class Gradflow:
     runs: Positional[tuple[Path, ...]] = ()
-    """Run folders or shipped models. Without any, the config's networks at initialisation."""
+    """Runs, studies or shipped models. Without any, the config's networks at initialisation."""
     out: Path = Path("gradflow")
     """The folder to write."""
     examples: int = 64
     """Training images in the batch whose gradient is measured."""
+    batches: int = 3
+    """How many such batches. The figures show their mean and range."""
+    seeds: int = 3
+    """How many initialisations of the config's networks."""
+    format: Figures = "png"
     test_examples: int = 512
     """Test images for tap shares and lesions."""
     settings: Annotated[Config, tyro.conf.arg(name="")] = DEFAULT_CONFIG
@@ -89,6 +107,7 @@ class Report:
     """Run folders and study folders."""
     out: Path = Path("report")
     """The folder to write."""
+    format: Figures = "png"
 
 
 @dataclass(frozen=True)

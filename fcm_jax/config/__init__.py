@@ -1,5 +1,6 @@
 """Every setting of a run, once, and the files that hold settings. Imports nothing heavy."""
 
+from fcm_jax.config.experiment import Event, Experiment, Study
 from fcm_jax.config.files import load_config, load_definition
 from fcm_jax.config.settings import (
     ClusterConfig,
@@ -7,13 +8,14 @@ from fcm_jax.config.settings import (
     DataConfig,
     ModelConfig,
     OptimizerConfig,
-    Study,
 )
 
 __all__ = [
     "ClusterConfig",
     "Config",
     "DataConfig",
+    "Event",
+    "Experiment",
     "ModelConfig",
     "OptimizerConfig",
     "Study",

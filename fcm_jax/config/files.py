@@ -4,8 +4,9 @@ import difflib
 import runpy
 import traceback
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
+from fcm_jax.config.experiment import Experiment
 from fcm_jax.config.settings import Config
 from fcm_jax.errors import InputError
 
@@ -22,13 +23,27 @@ def named_configs() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.py"))}
 
 
-def load_config(source: str | Path) -> Config:
-    """The `config` of a Python file, given by its path or by the name of a shipped one."""
-    return load_definition(source, Config)
+def load_config(source: str | Path) -> Config | Experiment:
+    """Run a config file, and give its `config`.
+
+    Args:
+        source: The path of a Python file, or the name of a shipped config.
+
+    Returns:
+        A `Config`, or an `Experiment` if the file sets one.
+
+    Raises:
+        InputError: If there is no such file, it fails, or it sets no config.
+
+    Examples:
+        >>> load_config("cifar10_fcm56").steps
+        50000
+    """
+    return load_definition(source, Config, Experiment)
 
 
-def load_definition(source: str | Path, kind: type[T]) -> T:
-    """Run a file and return its `config`, which must be a `kind`."""
+def load_definition(source: str | Path, kind: type[T], *others: type) -> T:
+    """Run a file and return its `config`, which must be a `kind` or one of the `others`."""
     path = _find(source)
     try:
         config = runpy.run_path(str(path)).get("config")
@@ -36,10 +51,10 @@ def load_definition(source: str | Path, kind: type[T]) -> T:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path)]
         raise InputError(f"{path}{''.join(lines[-1:])}: {type(error).__name__}: {error}") from error
-    if not isinstance(config, kind):
+    if not isinstance(config, (kind, *others)):
         found = "nothing" if config is None else f"a {type(config).__name__}"
         raise InputError(f"{path} must set `config = {kind.__name__}(...)`, but sets it to {found}")
-    return config
+    return cast(T, config)
 
 
 def _find(source: str | Path) -> Path:

@@ -1,12 +1,11 @@
 """Every setting of a run, once, with its type, default and help."""
 
-import re
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, Self
 
 from fcm_jax.config.checking import Settings
 from fcm_jax.config.choices import Downsample, Head, Shortcut, TapPlace, UnitStyle
-from fcm_jax.errors import InputError
 
 BUILT_IN_DATA = ("digits", "mnist", "cifar10", "cifar100")
 MAX_UNITS = 2000  # Even tracing a network takes time and memory for each unit.
@@ -77,6 +76,11 @@ class DataConfig(Settings):
     data left and right may matter."""
     cutout: int = 0
     """Blank a random square with this side."""
+    mixup: float = 0.0
+    """Blend pairs of images and their targets, by a share drawn from Beta(mixup, mixup)."""
+    cutmix: float = 0.0
+    """Paste a box from another image, of an area drawn from Beta(cutmix, cutmix). With mixup too,
+    each batch gets one of them."""
     stream: Literal["auto", "always", "never"] = "auto"
     """Read batches from the host instead of keeping the data on the device."""
     skip_unreadable: bool = False
@@ -89,31 +93,37 @@ class DataConfig(Settings):
         self.require_within(1, None, "train_examples")
         self.require_within(0, 0.9, "validation_fraction")
         self.require_within(0.001, 0.9, "test_fraction")
-        self.require_within(0, 2**31 - 1, "split_seed", "cutout")
+        self.require_within(0, 2**31 - 1, "split_seed", "cutout", "mixup", "cutmix")
 
 
 @dataclass(frozen=True)
 class OptimizerConfig(Settings):
     """The update rule. Schedules are in fractions of the run, so they follow --steps."""
 
-    name: Literal["momentum", "adam", "muon"] = "momentum"
+    name: Literal["momentum", "adam", "adamw", "muon"] = "momentum"
     """Muon updates the backbone's kernels, and leaves everything else to Adam."""
     learning_rate: float | None = None
-    """The peak rate. Defaults to 0.1 for momentum, 0.001 for Adam and 0.02 for Muon, and to a
-    tenth of that when starting from weights."""
+    """The peak rate. Defaults to 0.1 for momentum, 0.001 for Adam and AdamW and 0.02 for Muon,
+    and to a tenth of that when starting from weights."""
     momentum: float = 0.9
     """For Adam, the first moment's decay."""
     weight_decay: float = 5e-4
     """On kernels and projections, never on biases or BatchNorm. Added to the gradient for momentum
-    and Adam; decoupled for Muon."""
-    schedule: Literal["cosine", "linear", "step"] = "cosine"
-    """Decay to zero, or by 10 at a half and at three quarters of the run."""
+    and Adam; decoupled for AdamW and Muon."""
+    schedule: Literal["cosine", "linear", "step", "constant"] = "cosine"
+    """Decay to zero, or by 10 at a half and at three quarters of the run, or not at all."""
     warmup_fraction: float = 0.1
     """The share of the run over which the rate rises."""
     average_fraction: float = 0.0
     """Report a moving average of the weights whose memory is this share of the run."""
+    clip_norm: float | None = None
+    """Scale the gradient down to at most this global norm."""
+    accumulate: int = 1
+    """Update once in this many steps, with their mean gradient. BatchNorm still sees one batch."""
 
     def check(self) -> None:
+        self.require("clip_norm", self.clip_norm is None or self.clip_norm > 0, "above 0")
+        self.require_within(1, None, "accumulate")
         self.require("learning_rate", self.learning_rate != 0, "above 0")
         self.require_within(0, None, "learning_rate", "weight_decay")
         self.require_within(0, 0.999, "momentum", "warmup_fraction", "average_fraction")
@@ -144,7 +154,9 @@ class Config(Settings):
     workdir: str | None = None
     """The run folder. Defaults to one under runs/ that is named after the settings."""
     steps: int = 600
-    """Updates to make."""
+    """Batches to train on."""
+    epochs: float | None = None
+    """Passes over the training images, in place of steps."""
     batch_size: int = 128
     """Images in a step, over all devices."""
     seed: int = 0
@@ -157,9 +169,13 @@ class Config(Settings):
     """Use only repeatable GPU kernels. CPU runs always repeat."""
     checkpoint_every: int | None = None
     """Steps between checkpoints. Defaults to one every two minutes."""
+    keep_every: int | None = None
+    """Steps between checkpoints that are kept for good, each of which can be loaded."""
     eval_every: int | None = None
     """Steps between scores on the validation split (default: ten in a run). Without that split,
     the test set is scored, for the curve only."""
+    patience: int | None = None
+    """Stop once this many validation scores in a row bring no improvement."""
     log_gradients_every: int | None = None
     """Steps between records of each layer's gradient size."""
     model: ModelConfig = ModelConfig()
@@ -169,40 +185,32 @@ class Config(Settings):
 
     def check(self) -> None:
         self.require_within(1, 2**31 - 1, "steps", "checkpoint_every", "eval_every")
-        self.require_within(1, None, "log_gradients_every")
+        self.require_within(1, None, "log_gradients_every", "keep_every", "patience")
+        self.require("epochs", self.epochs is None or self.epochs > 0, "above 0")
         self.require("batch_size", self.batch_size >= 2, "at least 2, for BatchNorm's statistics")
         self.require_within(0, 2**31 - 1, "seed")
         self.require_within(0, 0.999, "label_smoothing")
 
+    def override(self, values: Mapping[str, Any]) -> Self:
+        """A copy with other values, given by dotted name or as nested mappings.
 
-@dataclass(frozen=True)
-class Study:
-    """Named configs, each to be run with every seed.
+        New `steps` take the place of any `epochs`.
 
-    `baselines` maps an arm's name to the name of the arm that it is compared with.
-    """
+        Raises:
+            InputError: If a name is unknown, or a value cannot be used.
 
-    arms: dict[str, Config]
-    baselines: dict[str, str] = field(default_factory=dict)
-    seeds: tuple[int, ...] = (0, 1, 2, 3, 4)
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "seeds", tuple(Config(seed=seed).seed for seed in self.seeds))
-        if not (self.arms and self.seeds) or len(set(self.seeds)) < len(self.seeds):
-            raise InputError("a study needs at least one arm and one seed, and no seed twice")
-        for name, config in self.arms.items():
-            if not re.fullmatch(r"\w[\w .,+=-]*", name):
-                raise InputError(f"an arm's name becomes a folder's, so it cannot be {name!r}")
-            if not isinstance(config, Config):
-                raise InputError(f"arm {name} must be a Config, not a {type(config).__name__}")
-        if unknown := {*self.baselines, *self.baselines.values()} - self.arms.keys():
-            raise InputError(f"baselines name arms that do not exist: {', '.join(sorted(unknown))}")
+        Examples:
+            >>> Config().override({"steps": 50, "model.head": "last"}).model.head
+            'last'
+        """
+        return super().override({"epochs": None, **values} if "steps" in values else values)
 
 
 # These change where and how a run is carried out, and its result by rounding at most.
 OPERATIONAL = (
     "workdir",
     "checkpoint_every",
+    "keep_every",
     "log_gradients_every",
     "deterministic",
     "cluster.",

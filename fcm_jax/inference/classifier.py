@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import flax.linen as nn
 import jax
 import numpy as np
 from PIL import Image
@@ -20,7 +21,6 @@ from fcm_jax.data.images import Source, read_image, try_read_image
 from fcm_jax.errors import InputError
 from fcm_jax.inference import scoring
 from fcm_jax.inference.loading import load_trained
-from fcm_jax.models import Network
 from fcm_jax.models.types import Variables
 from fcm_jax.runs.card import Card
 from fcm_jax.runtime import devices
@@ -44,7 +44,7 @@ class Classifier:
         return f"Classifier({self.card.label}, {len(self.class_names)} classes)"
 
     @property
-    def model(self) -> Network:
+    def model(self) -> nn.Module:
         return self.card.model
 
     @property
@@ -147,9 +147,32 @@ def _has_pil_images(images: list[Source]) -> bool:
     return any(isinstance(image, Image.Image) for image in images)
 
 
-def load(source: str | Path, model_name: str | None = None) -> Classifier:
-    """Load a run folder, a safetensors file, a shipped model or a timm hub name.
+def load(
+    source: str | Path,
+    model_name: str | None = None,
+    *,
+    model: nn.Module | None = None,
+    step: int | None = None,
+) -> Classifier:
+    """Load trained weights, with their preprocessing and class names. No stored code is run.
 
-    No stored code is run. `model_name` is needed only for a bare file of PyTorch weights.
+    Args:
+        source: A run folder, finished or not, a safetensors file, a shipped model's name or a timm
+            hub name.
+        model_name: Which of `list_models()` a bare file of PyTorch weights is for.
+        model: The module, if the run was trained with one of your own.
+        step: Load this checkpoint of a run folder, in place of the model that the run reports.
+
+    Returns:
+        A `Classifier`.
+
+    Raises:
+        InputError: If the source is missing, damaged or of a newer format, or `model` is needed
+            or does not fit.
+        FcmError: If a download fails.
+
+    Examples:
+        >>> load("mnist_fcm56")
+        Classifier(fcm_resnet56, 10 classes)
     """
-    return Classifier(*load_trained(source, model_name))
+    return Classifier(*load_trained(source, model_name, model, step))

@@ -45,9 +45,10 @@ def _images(classifier: Classifier) -> jax.ShapeDtypeStruct:
 
 
 def _stablehlo(classifier: Classifier) -> bytes:
-    exporter = jax.export.export(
-        jax.jit(_probabilities(classifier)), platforms=("cpu", "cuda", "tpu")
-    )
+    of_batch = program = _probabilities(classifier)
+    if classifier.card.own:  # It may take the `len` of its batch, which a free size does not have.
+        program = jax.vmap(lambda image: of_batch(image[None])[0])
+    exporter = jax.export.export(jax.jit(program), platforms=("cpu", "cuda", "tpu"))
     return bytes(exporter(_images(classifier)).serialize())
 
 

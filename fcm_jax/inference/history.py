@@ -13,7 +13,7 @@ from fcm_jax.data.fingerprints import Learned
 from fcm_jax.data.folder import load_folder
 from fcm_jax.data.sources import obtain_dataset, resplit
 from fcm_jax.errors import FcmError, InputError
-from fcm_jax.inference.loading import hub_name, load_trained
+from fcm_jax.inference.loading import find_trained, hub_name
 from fcm_jax.runs.folder import CONFIG, RunFolder
 
 UNTRUSTED = (
@@ -76,7 +76,7 @@ def inherited(
     if model.weights is None or hub_name(model.weights):
         return Learned()
     try:
-        learned = load_trained(model.weights, model.name).card.learned
+        learned = find_trained(model.weights, model.name).card.learned
     except FcmError:
         return Learned(complete=False)
     return recover(learned, data_dir, dataset, _below)

@@ -11,6 +11,7 @@ from scipy.special import log_softmax
 
 from fcm_jax.data.dataset import Images, Split
 from fcm_jax.models.types import Logits, Pixels, Variables
+from fcm_jax.models.watching import mode_arguments
 from fcm_jax.runs.card import Card
 from fcm_jax.runtime import devices
 
@@ -61,7 +62,9 @@ def judge(batches: Iterable[np.ndarray], labels: np.ndarray) -> Outcomes:
 
 def forward(card: Card, variables: Variables, images: Pixels) -> Logits:
     """Logits for uint8 images."""
-    return cast(Logits, card.model.apply(variables, card.preprocessing(images), train=False))
+    mode = mode_arguments(card.model, False)
+    logits = cast(Logits, card.model.apply(variables, card.preprocessing(images), **mode))
+    return logits.astype(np.float32)
 
 
 def in_batches(images: Images, size: int) -> Iterator[np.ndarray]:

@@ -10,19 +10,20 @@ from fcm_jax.errors import InputError
 from fcm_jax.inference import history
 from fcm_jax.inference.classifier import Classifier
 from fcm_jax.inference.evaluation import Evaluation, evaluate
-from fcm_jax.inference.loading import SHIPPED, load_trained
+from fcm_jax.inference.loading import SHIPPED
 from fcm_jax.runs.card import Card
 from fcm_jax.runs.folder import RunFolder
 
 
 def evaluate_run(
     source: Path,
+    classifier: Classifier,
     images: Path | None = None,
     data_dir: str | None = None,
     skip_unreadable: bool = False,
 ) -> Evaluation:
-    """Score a stored model on a folder of class folders, or else on its own test split."""
-    card, variables = load_trained(source)
+    """Score the model from `source` on a folder of class folders, or else on its own test split."""
+    card, variables = classifier.card, classifier.variables
     if images:
         split = load_labelled(images, card.class_names, card.preprocessing, skip_unreadable)
     else:

@@ -1,5 +1,6 @@
 """The networks, as Flax linen modules. Nothing here reads a file or changes a JAX setting."""
 
+from fcm_jax.models.any_backbone import with_fcm_head
 from fcm_jax.models.catalog import create_model, list_models
 from fcm_jax.models.head import FCMHead, Tap, aggregate
 from fcm_jax.models.network import Network
@@ -17,4 +18,5 @@ __all__ = [
     "from_torch",
     "list_models",
     "plain_convolutions",
+    "with_fcm_head",
 ]

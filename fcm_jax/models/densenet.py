@@ -2,14 +2,14 @@
 
 from collections import OrderedDict
 from functools import partial
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
 from fcm_jax.models.layers import BatchNorm, ConvLayer
-from fcm_jax.models.network import Activations, Network
+from fcm_jax.models.network import Activations, WatchedNetwork
 from fcm_jax.ops.pool import max_pool
 from fcm_jax.ops.reference import relu
 
@@ -42,10 +42,9 @@ class Transition(nn.Module):
         return nn.avg_pool(x, window_shape=(2, 2), strides=(2, 2))
 
 
-class DenseNet(Network, kw_only=True):
+class DenseNet(WatchedNetwork, kw_only=True):
     units: tuple[int, ...]
     growth: int = 32
-    head: Literal["last"] = "last"
     min_size: ClassVar[int] = 29
 
     @nn.compact

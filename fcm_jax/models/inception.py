@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from fcm_jax.models.layers import ConvLayer
-from fcm_jax.models.network import Activations, Network
+from fcm_jax.models.network import Activations, WatchedNetwork
 from fcm_jax.ops.pool import max_pool
 from fcm_jax.ops.reference import relu
 
@@ -124,10 +124,9 @@ def _residual(count: int, scale: float, *branches: Path) -> list[dict]:
     return [{"steps": (Fork(*branches),), "residual_scale": scale}] * count
 
 
-class InceptionV3(Network, kw_only=True):
+class InceptionV3(WatchedNetwork, kw_only=True):
     """Without the auxiliary classifier."""
 
-    head: Literal["last"] = "last"
     min_size: ClassVar[int] = 75
 
     @nn.compact
@@ -147,8 +146,7 @@ class InceptionV3(Network, kw_only=True):
         return _run_stages(x, stages, train)
 
 
-class InceptionResNetV2(Network, kw_only=True):
-    head: Literal["last"] = "last"
+class InceptionResNetV2(WatchedNetwork, kw_only=True):
     min_size: ClassVar[int] = 75
 
     @nn.compact

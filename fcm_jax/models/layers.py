@@ -1,16 +1,31 @@
 """The layers that every network here is built from."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, Literal, NamedTuple
 
 import flax.linen as nn
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from fcm_jax.models.initializers import he_normal
 from fcm_jax.ops import reference
 from fcm_jax.ops.conv import conv_layer
 from fcm_jax.ops.reference import Inputs, Layer, Results, Window
+
+_axis_name: ContextVar[str | None] = ContextVar("axis_name", default=None)
+
+
+@contextmanager
+def batch_axis(name: str | None) -> Iterator[None]:
+    """Within it, BatchNorm also takes its statistics over the devices along that axis."""
+    token = _axis_name.set(name or _axis_name.get())
+    try:
+        yield
+    finally:
+        _axis_name.reset(token)
 
 
 class NormState(NamedTuple):
@@ -35,7 +50,7 @@ class BatchNorm(nn.Module):
         state = self.state(x.shape[-1])
         mean, var = state.mean.value, state.var.value
         if train:
-            mean, var = reference.moments(x)
+            mean, var = reference.moments(x, self.axis())
             self.record(state, mean, var, x.shape)
         gain, shift = reference.standardizing(mean, var, self.epsilon, state.scale, state.bias)
         return reference.affine(x, gain, shift)
@@ -45,13 +60,18 @@ class BatchNorm(nn.Module):
         """Run a conv layer with this BatchNorm inside it."""
         scale, bias, mean, var = state = self.state(inputs.kernel.shape[-1])
         if train:
-            layer = layer._replace(epsilon=self.epsilon)
+            layer = layer._replace(epsilon=self.epsilon, axis_name=self.axis())
         else:
             scale, bias = reference.standardizing(mean.value, var.value, self.epsilon, scale, bias)
         results = conv_layer(layer, inputs._replace(scale=scale, bias=bias))
         if train:
             self.record(state, results.mean, results.variance, results.output.shape)
         return results
+
+    @nn.nowrap
+    def axis(self) -> str | None:
+        """A model is usually initialised outside `pmap`, where there is no such axis."""
+        return None if self.is_initializing() else _axis_name.get()
 
     @nn.compact
     def state(self, features: int) -> NormState:
@@ -67,7 +87,8 @@ class BatchNorm(nn.Module):
     def record(self, state: NormState, mean: Any, var: Any, shape: tuple[int, ...]) -> None:
         if self.is_initializing():
             return
-        if math.prod(shape[:-1]) == 1:
+        devices = lax.axis_size(axis) if (axis := self.axis()) else 1
+        if devices * math.prod(shape[:-1]) == 1:
             raise ValueError(
                 f"BatchNorm {'.'.join(self.path)} gets one value for each channel, which it would "
                 "turn into a constant. Train on a batch of two images or more, or pass train=False."

@@ -12,7 +12,10 @@ from jax.typing import DTypeLike
 
 from fcm_jax.config.choices import Head
 from fcm_jax.models.head import FCMHead, Tap
+from fcm_jax.models.layers import batch_axis
 from fcm_jax.models.types import Images, Logits, Variables
+from fcm_jax.models.watching import Watch, mode_arguments
+from fcm_jax.ops.reference import pool
 
 
 class Activations(NamedTuple):
@@ -40,6 +43,8 @@ class Network(nn.Module, kw_only=True):
             does, as their bare sum diverges at ordinary learning rates.
         head_gates: Start every tap at zero weight; see `FCMHead`.
         dtype: What the backbone computes in. Parameters, statistics and the head stay float32.
+        axis_name: The batch's axis under `pmap` or `shard_map`, so that BatchNorm uses the whole
+            batch. Under `jit` it does so anyway.
     """
 
     num_classes: int
@@ -47,6 +52,7 @@ class Network(nn.Module, kw_only=True):
     head_norm: bool | None = None
     head_gates: bool = False
     dtype: DTypeLike = jnp.float32
+    axis_name: str | None = None
 
     min_size: ClassVar[int] = 1
 
@@ -69,10 +75,11 @@ class Network(nn.Module, kw_only=True):
     def __call__(self, images: Images, *, train: bool, freeze_backbone: bool = False) -> Logits:
         """Logits for NHWC images. A frozen backbone gets no gradient and keeps its statistics."""
         taps = self.head_inputs(images, train=train and not freeze_backbone)
-        return self.readout(lax.stop_gradient(taps) if freeze_backbone else taps, train=train)
+        with batch_axis(self.axis_name):
+            return self.readout(lax.stop_gradient(taps) if freeze_backbone else taps, train=train)
 
     def taps(self, images: Images, *, train: bool) -> list[Tap]:
-        """One tap for each conv layer of a ResNet, in depth order, whatever the head."""
+        """One tap for each conv layer, in depth order, whatever the head."""
         return self.activations(images, train=train).taps
 
     def features(self, images: Images, *, train: bool) -> OrderedDict[str, Array]:
@@ -104,7 +111,8 @@ class Network(nn.Module, kw_only=True):
                 f"{type(self).__name__} needs images of at least {self.min_size}x{self.min_size} "
                 f"pixels, not {height}x{width}"
             )
-        return self.backbone(jnp.asarray(images, self.dtype), train=train)
+        with batch_axis(self.axis_name):
+            return self.backbone(jnp.asarray(images, self.dtype), train=train)
 
     @nn.nowrap
     def architecture(self) -> dict[str, Any]:
@@ -113,7 +121,7 @@ class Network(nn.Module, kw_only=True):
 
     @classmethod
     def architecture_fields(cls) -> list[str]:
-        others = ("name", "parent", "num_classes", "dtype", "remat")
+        others = ("name", "parent", "num_classes", "dtype", "remat", "axis_name")
         return [field.name for field in dataclasses.fields(cls) if field.name not in others]
 
     def backbone(self, x: Array, *, train: bool) -> Activations:
@@ -128,11 +136,28 @@ class Network(nn.Module, kw_only=True):
         return {"fcm": stride, "lean": 1, "last": None}[self.head]
 
 
-def variable_shapes(model: Network, image_shape: tuple[int, int, int]) -> Variables:
+class WatchedNetwork(Network, kw_only=True):
+    """A network whose `backbone` lists no taps. They are read off its conv layers as it runs.
+
+    Its branches and unpadded convs leave no common grid, so every pixel of a tap is averaged.
+    """
+
+    def activations(self, images: Images, *, train: bool) -> Activations:
+        watch = Watch(root=self.path)
+        with watch.running():
+            stages = super().activations(images, train=train).stages
+        taps = [Tap(name, value) for name, value in watch.outputs().items()]
+        pooled = {} if self.head == "last" else {tap.name: pool(tap.value, 1) for tap in taps}
+        return Activations(stages, taps, dict(pooled))
+
+
+def variable_shapes(model: nn.Module, image_shape: tuple[int, int, int]) -> Variables:
     """The tree that `init` would give for such HWC images, without computing any of it."""
     images = jax.ShapeDtypeStruct((1, *image_shape), jnp.float32)
-    return jax.eval_shape(lambda x: model.init(jax.random.key(0), x, train=False), images)
+    return jax.eval_shape(
+        lambda x: model.init(jax.random.key(0), x, **mode_arguments(model, False)), images
+    )
 
 
 def count_parameters(variables: Variables) -> int:
-    return sum(leaf.size for leaf in jax.tree.leaves(variables["params"]))
+    return sum(leaf.size for leaf in jax.tree.leaves(variables.get("params")))

@@ -7,7 +7,6 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
-from fcm_jax.models.layers import ConvLayer, Join, Joined
 from fcm_jax.ops import reference
 
 M = TypeVar("M", bound=nn.Module)
@@ -21,28 +20,9 @@ def intercept(
     """A context in which calling a `kind` module on `x` runs `wrapper(module, call, x)` instead."""
 
     def interceptor(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
-        if isinstance(context.module, kind) and context.method_name == method_name:
+        if isinstance(context.module, kind) and context.method_name == method_name and args:
             return wrapper(context.module, lambda x: method(x, *args[1:], **kwargs), args[0])
         return method(*args, **kwargs)
-
-    return nn.intercept_methods(interceptor)
-
-
-def intercept_layers(wrapper: Callable[[ConvLayer, Callable[[Array], Array], Array], Array]) -> Any:
-    """A context in which each conv layer's activation is `wrapper(layer, call, x)`.
-
-    The tap and the sum with the shortcut then follow from that result.
-    """
-
-    def interceptor(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
-        if not (isinstance(context.module, ConvLayer) and context.method_name == "joined"):
-            return method(*args, **kwargs)
-        x, (shortcut, rectified, tap_stride) = args
-        activation = wrapper(context.module, lambda x: method(x, Join(), **kwargs).activation, x)
-        rest = reference.join(
-            activation, shortcut, reference.relu if rectified else None, tap_stride
-        )
-        return Joined(x, activation, *rest)
 
     return nn.intercept_methods(interceptor)
 
@@ -50,12 +30,6 @@ def intercept_layers(wrapper: Callable[[ConvLayer, Callable[[Array], Array], Arr
 def layer_name(module: nn.Module) -> str:
     """Such as "stage1_unit2.layer1". A layer's tap has the same name."""
     return ".".join(module.path)
-
-
-def kernel_of(params: Any, layer: str) -> Array:
-    for part in layer.split("."):
-        params = params[part]
-    return params["conv"]["kernel"]
 
 
 def rms(x: Array) -> Array:

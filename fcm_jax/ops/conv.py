@@ -16,6 +16,9 @@ def conv_layer(layer: Layer, inputs: Inputs) -> Results:
     """A convolution and all that follows it up to the next; `reference.forward` defines it."""
     if not has_kernels(inputs.images):
         return reference.forward(layer, inputs)
+    if layer.axis_name:  # The devices exchange their sums between the convolution and the rest.
+        raw = conv_layer(Layer(layer.window), Inputs(inputs.images, inputs.kernel)).output
+        return reference.after_convolution(layer, raw, inputs)
     # Under `shard_map`, the operands must vary over the same mesh axes.
     varying = frozenset().union(*map(_varying, jax.tree.leaves(inputs)))
     inputs = jax.tree.map(

@@ -7,6 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.sharding import PartitionSpec, auto_axes
 
 LAYOUT = ("NHWC", "HWIO", "NHWC")
 POOL_SIZE, POOL_STRIDE = 3, 2
@@ -27,12 +28,14 @@ class Layer(NamedTuple):
         epsilon: If given, standardise with the batch's statistics, as BatchNorm does in training.
         relu: Whether a ReLU comes before the shortcut is added, or after.
         tap_stride: If given, also average every `tap_stride`-th pixel of the activation.
+        axis_name: If given, the batch also spans the devices along this axis.
     """
 
     window: Window
     epsilon: float | None = None
     relu: Literal["activation", "output"] | None = None
     tap_stride: int | None = None
+    axis_name: str | None = None
 
 
 class Inputs(NamedTuple):
@@ -81,21 +84,31 @@ class Saved(NamedTuple):
 
 
 def convolve(images: Array, kernel: Array, window: Window) -> Array:
-    strides = (window.stride, window.stride)
-    return lax.conv_general_dilated(
-        images, kernel, strides, window.padding, None, None, LAYOUT, window.groups
-    )
+    def run(images: Array, kernel: Array) -> Array:
+        strides = (window.stride, window.stride)
+        return lax.conv_general_dilated(
+            images, kernel, strides, window.padding, None, None, LAYOUT, window.groups
+        )
+
+    sharding = jax.typeof(images).sharding
+    if not sharding.mesh.explicit_axes:
+        return run(images, kernel)
+    # JAX has no rule for the sharding of the kernel's gradient, so leave this one to XLA.
+    by_image = sharding.update(spec=PartitionSpec(sharding.spec[0]))
+    return auto_axes(run, out_sharding=by_image)(images, kernel)
 
 
 def widened(x: Array) -> Array:
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
-def moments(x: Array) -> tuple[Array, Array]:
+def moments(x: Array, axis_name: str | None = None) -> tuple[Array, Array]:
     """Each channel's mean and variance, from one sweep over `x`."""
     wide, axes = widened(x), tuple(range(x.ndim - 1))
-    mean = wide.mean(axes)
-    return mean, jnp.maximum(jnp.square(wide).mean(axes) - jnp.square(mean), 0)
+    mean, square = wide.mean(axes), jnp.square(wide).mean(axes)
+    if axis_name:
+        mean, square = lax.pmean((mean, square), axis_name)
+    return mean, jnp.maximum(square - jnp.square(mean), 0)
 
 
 def standardizing(
@@ -140,7 +153,7 @@ relu.defjvps(lambda tangent, output, _: jnp.where(output > 0, tangent, 0))
 
 def forward(layer: Layer, inputs: Inputs) -> Results:
     raw = convolve(inputs.images, inputs.kernel, layer.window)
-    return _after_convolution(layer, raw, inputs, relu)
+    return after_convolution(layer, raw, inputs)
 
 
 def join(
@@ -172,7 +185,7 @@ def tangent(layer: Layer, saved: Saved, d: Inputs) -> Results:
     d_raw = sum(terms[1:], terms[0]) if terms else jnp.zeros_like(saved.images, shape=like.shape)
 
     def gated(raw: Array, inputs: Inputs) -> Results:
-        return _after_convolution(layer, raw, inputs, lambda x: jnp.where(saved.gate > 0, x, 0))
+        return after_convolution(layer, raw, inputs, lambda x: jnp.where(saved.gate > 0, x, 0))
 
     # What was not saved enters linearly, so its value does not matter.
     d = d._replace(images=jnp.zeros_like(saved.images) if d.images is None else d.images)
@@ -182,12 +195,12 @@ def tangent(layer: Layer, saved: Saved, d: Inputs) -> Results:
     return jax.jvp(gated, (raw, point), (d_raw, d))[1]
 
 
-def _after_convolution(
-    layer: Layer, raw: Array, inputs: Inputs, rectify: Callable[[Array], Array]
+def after_convolution(
+    layer: Layer, raw: Array, inputs: Inputs, rectify: Callable[[Array], Array] = relu
 ) -> Results:
     gain, shift, mean, variance = inputs.scale, inputs.bias, None, None
     if layer.epsilon is not None:
-        mean, variance = moments(raw)
+        mean, variance = moments(raw, layer.axis_name)
         gain, shift = standardizing(mean, variance, layer.epsilon, gain, shift)
     activation = affine(raw, gain, shift)
     if layer.relu == "activation":

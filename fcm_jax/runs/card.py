@@ -1,13 +1,17 @@
 """The card of a network: what it is, and how to feed it."""
 
 import dataclasses
+import functools
+import hashlib
 import json
 import re
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax.traverse_util import flatten_dict
 
 from fcm_jax._io.files import FORMAT_VERSION
 from fcm_jax.data.fingerprints import Learned
@@ -16,18 +20,23 @@ from fcm_jax.data.preprocessing import Preprocessing
 from fcm_jax.models import Network, create_model
 from fcm_jax.models.network import variable_shapes
 from fcm_jax.models.types import Variables
+from fcm_jax.models.watching import mode_arguments
 
 
 @dataclass(frozen=True)
 class Card:
-    """Everything about a trained network except its numbers."""
+    """Everything about a trained network except its numbers.
+
+    A network of the user's `own` is not stored. `from_json` gives an `Absent` in its place.
+    """
 
     name: str
-    model: Network
+    model: nn.Module = field(hash=False)
     preprocessing: Preprocessing
     class_names: tuple[str, ...]
     # A card is a static argument of `jit`, and this has no bearing on what is compiled.
     learned: Learned = field(default_factory=Learned, compare=False, repr=False)
+    own: bool = False
 
     @property
     def label(self) -> str:
@@ -40,23 +49,40 @@ class Card:
 
     def name_by_depth(self) -> str:
         """`name`, with the depth that the network really has."""
+        if self.own:
+            return self.name
         named, ours = (getattr(m, "units", ()) for m in (create_model(self.name), self.model))
         added = (3 if getattr(self.model, "bottleneck", False) else 2) * (sum(ours) - sum(named))
         return re.sub(r"\d+", lambda depth: str(int(depth[0]) + added), self.name, count=1)
 
     def alterations(self) -> dict[str, Any]:
         """The fields in which the network is not the one that its name stands for."""
-        named = create_model(self.name)
-        return {k: v for k, v in self.model.architecture().items() if v != getattr(named, k)}
+        fields = self.architecture() or {}
+        return {k: v for k, v in fields.items() if v != getattr(create_model(self.name), k)}
+
+    def architecture(self) -> dict[str, Any] | None:
+        """Stored whole, so that new defaults cannot change a stored network."""
+        return (
+            self.model.architecture() if isinstance(self.model, Network) and not self.own else None
+        )
 
     def initialize(self, seed: int) -> Variables:
         """Fresh weights. Networks that share layers and a seed share those layers' weights."""
         images = jax.ShapeDtypeStruct((1, *self.preprocessing.input_shape), jnp.float32)
+        if self.own:  # Its initial values may depend on the forward pass.
+            init = functools.partial(self.model.init, **mode_arguments(self.model, False))
+            return dict(jax.jit(init)(jax.random.key(seed), jnp.zeros_like(images)))
         # Without the forward pass, only each distinct shape's initialiser gets compiled.
         return dict(self.model.lazy_init(jax.random.key(seed), images, train=False))
 
     def shapes(self) -> Variables:
         return variable_shapes(self.model, self.preprocessing.input_shape)
+
+    def layout(self) -> str:
+        """A digest of the variables' names and shapes."""
+        return hashlib.sha256(
+            repr(sorted(shapes_by_name(self.shapes()).items())).encode()
+        ).hexdigest()[:12]
 
     def as_metadata(self, **more: Any) -> str:
         """What an exported file stores under `METADATA_KEY`."""
@@ -65,7 +91,7 @@ class Card:
     def to_json(self) -> dict[str, Any]:
         return {
             "model": self.name,
-            "architecture": self.model.architecture(),
+            "architecture": self.architecture(),
             "preprocessing": dataclasses.asdict(self.preprocessing),
             "class_names": self.class_names,
         }
@@ -73,10 +99,21 @@ class Card:
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> Self:
         names = tuple(record["class_names"])
-        model = create_model(record["model"], num_classes=len(names), **record["architecture"])
+        name, fields = record["model"], record["architecture"]
+        model = Absent() if fields is None else create_model(name, num_classes=len(names), **fields)
         steps = _with_tuples(record["preprocessing"])
         steps["decoding"] = Decoding(**_with_tuples(steps.get("decoding", {"format1": True})))
-        return cls(record["model"], model, Preprocessing(**steps), names, Learned(complete=False))
+        return cls(
+            name, model, Preprocessing(**steps), names, Learned(complete=False), fields is None
+        )
+
+
+class Absent(nn.Module):
+    """Stands for a module that only its user can supply."""
+
+
+def shapes_by_name(variables: Variables) -> dict[str, tuple[int, ...]]:
+    return {name: leaf.shape for name, leaf in flatten_dict(variables, sep="/").items()}
 
 
 def _with_tuples(record: dict[str, Any]) -> dict[str, Any]:

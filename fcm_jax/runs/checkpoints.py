@@ -10,12 +10,17 @@ import jax
 import numpy as np
 
 from fcm_jax._io.console import warn
-from fcm_jax.errors import FcmError
+from fcm_jax.errors import FcmError, InputError
 
 T = TypeVar("T")
 
 KEPT = 2
+KEEP = ".keep"
 UNFINISHED = ".orbax-checkpoint-tmp"
+
+
+class DamagedError(FcmError):
+    pass
 
 
 class Checkpoint(NamedTuple):
@@ -48,12 +53,15 @@ def saved_steps(folder: Path) -> list[int]:
     return sorted(int(path.name) for path in folder.glob("*") if path.name.isdecimal())
 
 
-def save(folder: Path, checkpoint: Checkpoint) -> None:
-    """Older checkpoints go only after the new one is whole."""
+def save(folder: Path, checkpoint: Checkpoint, keep: bool = False) -> None:
+    """Older checkpoints go only after the new one is whole, and never if saved to `keep`."""
     from fcm_jax.runs import orbax_io  # Importing Orbax takes a second.
 
     notes = {**checkpoint.notes, "crc": _checksum(checkpoint.arrays)}
     unfinished = folder / f"{checkpoint.step}{UNFINISHED}-{uuid.uuid4().hex[:6]}"
+    if keep:  # A mark, so that resuming without the setting cannot lose it.
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / f"{checkpoint.step}{KEEP}").touch()
     try:
         orbax_io.write(folder / str(checkpoint.step), checkpoint.arrays, notes, unfinished)
     except (OSError, ValueError, RuntimeError) as error:
@@ -61,23 +69,36 @@ def save(folder: Path, checkpoint: Checkpoint) -> None:
     finally:
         for leftover in folder.glob(f"*{UNFINISHED}*"):
             shutil.rmtree(leftover, ignore_errors=True)
-    for step in saved_steps(folder)[:-KEPT]:
+    for step in [s for s in saved_steps(folder)[:-KEPT] if not (folder / f"{s}{KEEP}").exists()]:
         # Renamed first, so that a kill cannot leave half a checkpoint under a good name.
         shutil.rmtree((folder / str(step)).rename(folder / f"{step}{UNFINISHED}-old"))
+
+
+def restore(folder: Path, step: int) -> Checkpoint:
+    if step not in (steps := saved_steps(folder)):
+        raise InputError(
+            f"{folder} has no step {step}, only {', '.join(map(str, steps)) or 'none'}. "
+            "To keep more, train with --keep-every."
+        )
+    try:
+        return _restore(folder / str(step))
+    except (PermissionError, FcmError):
+        raise
+    except Exception as error:  # Orbax and TensorStore raise many kinds for a bad file.
+        raise DamagedError(
+            f"checkpoint {folder / str(step)} is damaged: {_cause(error)}"
+        ) from error
 
 
 def restore_latest(folder: Path, *, set_damaged_aside: bool) -> Checkpoint | None:
     """The newest checkpoint that is whole, or None if there are none at all."""
     damaged: list[Path] = []
     for step in reversed(saved_steps(folder)):
-        path = folder / str(step)
         try:
-            checkpoint = _restore(path)
-        except (PermissionError, FcmError):
-            raise
-        except Exception as error:  # Orbax and TensorStore raise many kinds for a bad file.
-            warn(f"checkpoint {path} is damaged: {_cause(error)}")
-            damaged.append(path)
+            checkpoint = restore(folder, step)
+        except DamagedError as error:
+            warn(str(error))
+            damaged.append(folder / str(step))
             continue
         for path in damaged if set_damaged_aside else []:
             kept = path.rename(path.with_name(f"{path.name}.damaged-{uuid.uuid4().hex[:6]}"))

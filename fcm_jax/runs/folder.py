@@ -31,6 +31,7 @@ CHECKPOINTS = "checkpoints"
 LEARNED = "learned.npz"
 LOCK = ".fcm-jax.lock"
 RUNS = Path("runs")
+TRACED_WITH = "traced_with"
 _PROGRESS = (SUMMARY, WEIGHTS, CHECKPOINTS, logs.METRICS, logs.GRADIENTS, logs.TENSORBOARD)
 OUR_NAMES = (CONFIG, LEARNED, *_PROGRESS)
 
@@ -38,9 +39,16 @@ Summary = dict[str, Any]
 """The content of summary.json."""
 
 
-def default_workdir(config: Config, model_name: str, data_checksum: str | None = None) -> Path:
-    """A folder of its own for every result: for each set of settings, and each array data set."""
-    digest = settings_digests(config, data_checksum)[0]
+def default_workdir(
+    config: Config,
+    model_name: str,
+    data_checksum: str | None = None,
+    own_code: dict[str, str] | None = None,
+) -> Path:
+    """A folder of its own for every result: by settings, array data set and the user's own code."""
+    digest = settings_digests(config, f"{data_checksum}{own_code}" if own_code else data_checksum)[
+        0
+    ]
     return RUNS / f"{data_prefix(config, data_checksum is not None)}-{model_name}-{digest}"
 
 
@@ -79,6 +87,9 @@ class RunFolder:
 
     path: Path
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "path", Path(self.path).expanduser())
+
     def record(self) -> dict[str, Any]:
         """The settings, beside `format_version`, `card`, `checksums` and `environment`."""
         if not (self.path / CONFIG).is_file():
@@ -114,6 +125,7 @@ class RunFolder:
         config: Config,
         checksums: dict[str, str] | None = None,
         class_names: tuple[str, ...] | None = None,
+        own_code: dict[str, str] | None = None,
     ) -> dict[str, tuple[Any, Any]]:
         """The stored and the given value of whatever would give another result."""
         record = self.record()
@@ -126,6 +138,20 @@ class RunFolder:
             renamed = ((n, pair) for n, pair in enumerate(pairs) if pair[0] != pair[1])
             for number, pair in itertools.islice(renamed, 3):
                 stored[f"class {number}"], wanted[f"class {number}"] = map(repr, pair)
+        if own_code is not None:
+            earlier = record.get("own_code", {})
+            # Other versions may trace the same code differently.
+            comparable = earlier.get(TRACED_WITH) == own_code.get(TRACED_WITH)
+            for part in (earlier.keys() | own_code.keys()) - {TRACED_WITH}:
+                if (
+                    comparable
+                    or part.endswith("variables")
+                    or (part in earlier) != (part in own_code)
+                ):
+                    stored[f"your {part}"], wanted[f"your {part}"] = (
+                        earlier.get(part),
+                        own_code.get(part),
+                    )
         both = {name: (stored.get(name), wanted.get(name)) for name in stored | wanted}
         return {name: (there, now) for name, (there, now) in both.items() if there != now}
 
@@ -134,10 +160,13 @@ class RunFolder:
         config: Config,
         checksums: dict[str, str] | None = None,
         class_names: tuple[str, ...] | None = None,
+        own_code: dict[str, str] | None = None,
     ) -> None:
         differences = [
             f"  {name}: {there} there, {now} now\n"
-            for name, (there, now) in self.differences(config, checksums, class_names).items()
+            for name, (there, now) in self.differences(
+                config, checksums, class_names, own_code
+            ).items()
         ]
         if differences:
             raise InputError(
@@ -167,10 +196,13 @@ class RunFolder:
                 f"{path}, the run's record of its training images, is missing or damaged: {error}"
             ) from error
 
-    def trained(self) -> Trained:
-        """The reported model, or for an unfinished run the one that it would report so far."""
+    def trained(self, step: int | None = None) -> Trained:
+        """The model of a checkpoint, or else the one that the run reports, or would so far."""
         card = self.card()
-        if (self.path / WEIGHTS).exists():
+        if step is not None:
+            arrays = checkpoints.restore(self.path / CHECKPOINTS, step).arrays
+            variables = Snapshot.from_arrays(arrays).state.candidate
+        elif (self.path / WEIGHTS).exists():
             card, variables = read_weights(self.path / WEIGHTS)
             if card.learned.fingerprints.size:  # Weights of format 1 have none.
                 return Trained(card, variables)

@@ -66,7 +66,11 @@ def thinned(rows: Table) -> Table:
     for row in rows:
         window.append(row)
         if row["step"] % size == 0 or row is rows[-1] or row.keys() - {"step", *AVERAGED}:
-            means = {name: statistics.fmean(each[name] for each in window) for name in AVERAGED}
+            means = {
+                name: statistics.fmean(each[name] for each in window)
+                for name in AVERAGED
+                if name in row
+            }
             points.append(row | {name: float(f"{mean:.4g}") for name, mean in means.items()})
             window = []
     return points

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fcm_jax.config.settings import OPERATIONAL
-from fcm_jax.runs.folder import RunFolder
+from fcm_jax.runs.folder import TRACED_WITH, RunFolder
 from fcm_jax.studies.names import short_names
 from fcm_jax.studies.stored import MANIFEST, diverged, read_manifest, stored_runs
 
@@ -70,6 +70,11 @@ def _conditions(run: RunFolder) -> dict[str, Any]:
     if source := record.get("source"):  # The same path may have held other weights.
         settings["model.weights"] = source["checksum"][:8]
     shared = {k: v for k, v in settings.items() if k != "seed" and not k.startswith(OPERATIONAL)}
+    shared |= {
+        f"your {part}": digest[:8]
+        for part, digest in record.get("own_code", {}).items()
+        if part != TRACED_WITH
+    }
     return shared | {f"{split} data": value[:8] for split, value in record["checksums"].items()}
 
 

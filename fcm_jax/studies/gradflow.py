@@ -1,36 +1,31 @@
 """The gradient-flow report: every measurement, for some runs or for a config's three networks."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from matplotlib.figure import Figure
 
-from fcm_jax._io.console import track, warn
-from fcm_jax._io.page import Section, write_page
-from fcm_jax._io.tables import Table, save_csv
+from fcm_jax._io.console import track
+from fcm_jax._io.page import FIGURE_FORMATS, FigureFormat, Section, write_page
+from fcm_jax._io.tables import Table, averaged, save_csv
 from fcm_jax.analysis import plots
-from fcm_jax.analysis.comparison import calibrate, matched_networks
+from fcm_jax.analysis.comparison import calibrate
 from fcm_jax.analysis.gradients import layer_gradients
 from fcm_jax.analysis.lesions import lesions, tap_shares
 from fcm_jax.analysis.signals import signal_propagation
-from fcm_jax.config import Config
-from fcm_jax.data import Dataset, Split
-from fcm_jax.inference import history
-from fcm_jax.inference.loading import load_trained
-from fcm_jax.inference.stored_data import data_of
-from fcm_jax.models import ResNet
-from fcm_jax.models.types import Variables
+from fcm_jax.config import Config, Experiment
+from fcm_jax.data import Split
+from fcm_jax.models import Network, ResNet
+from fcm_jax.models.any_backbone import WithFCMHead
+from fcm_jax.models.types import Images, Labels
 from fcm_jax.runs.card import Card
-from fcm_jax.runs.folder import RunFolder
 from fcm_jax.runs.outputs import writing_outputs
-from fcm_jax.studies.names import short_names
-from fcm_jax.training.plan import make_plan
+from fcm_jax.studies.subjects import Sample, at_initialisation, stored, trained
+from fcm_jax.training.gradient_log import LOGGED
 
 # File name, heading, explanation, and the measurement that it draws.
-FIGURES: list[tuple[str, str, str, str, Callable[[Any], Any]]] = [
+FIGURES: list[tuple[str, str, str, str, Callable[[plots.Tables], Figure]]] = [
     (
         "gradient_by_depth",
         "Gradient against depth",
@@ -50,7 +45,8 @@ FIGURES: list[tuple[str, str, str, str, Callable[[Any], Any]]] = [
     (
         "gradient_history",
         "Gradient during training",
-        "Logged with --log-gradients-every.",
+        "The direct and indirect parts by layer and step, as --log-gradients-every logged them. "
+        "Grey is exactly zero.",
         "history",
         plots.gradient_history,
     ),
@@ -79,60 +75,52 @@ FIGURES: list[tuple[str, str, str, str, Callable[[Any], Any]]] = [
 ]
 FILES = (
     "index.html",
-    *(f"{name}.png" for name, *_ in FIGURES),
+    *(f"{name}.{kind}" for name, *_ in FIGURES for kind in FIGURE_FORMATS),
     *dict.fromkeys(f"{kind}.csv" for *_, kind, _ in FIGURES),
 )
-
-
-@dataclass(frozen=True)
-class Subject:
-    card: Card
-    variables: Variables
-    dataset: Dataset
-    trained: bool
-    history: Table = dataclasses.field(default_factory=list)
-    left_out: int = 0
 
 
 def gradflow(
     runs: Sequence[str | Path],
     out: str | Path,
-    config: Config | None = None,
+    config: Config | Experiment | None = None,
     *,
     batch_size: int = 64,
+    batches: int = 3,
+    seeds: int = 3,
     test_examples: int = 512,
     data_dir: str | None = None,
+    format: FigureFormat = "png",
 ) -> Path:
-    """Write CSV tables, PNG figures and a page that holds them all, and return the page's path.
+    """Write CSV tables, figures and a page that holds them all, and return the page's path.
 
-    `config` adds its plain, residual and FCM networks at initialisation.
+    `config` adds its matched networks at initialisation, and supplies a module that a run needs.
     """
-    out = Path(out).expanduser()
+    out, experiment = Path(out).expanduser(), config and Experiment.of(config)
     with writing_outputs(out, FILES, "gradient-flow report") as folder:
-        subjects = {} if config is None else _at_initialisation(config)
-        for name, path in short_names(runs).items() if runs else ():
-            subjects[f"{name} (run)" if name in subjects else name] = _trained(path, data_dir)
-        _write(subjects, folder, batch_size, test_examples)
+        networks = at_initialisation(experiment, seeds) if experiment else {}
+        for name, paths in stored(runs):
+            samples = [
+                trained(path, data_dir, experiment.model if experiment else None) for path in paths
+            ]
+            networks[f"{name} (run)" if name in networks else name] = samples
+        _write(networks, folder, batch_size, batches, test_examples, format)
     return out / "index.html"
 
 
-def _trained(path: Path, data_dir: str | None) -> Subject:
-    card, variables = load_trained(path)
-    dataset = data_of(path, card, data_dir)
-    learned = history.recover(card.learned, data_dir)
-    if not learned.complete:
-        warn(f"{path}: {history.UNTRUSTED}")
-    test = history.unseen(dataset.test, learned, "test")
-    log = RunFolder(path).gradients() if path.is_dir() else []
-    left_out = len(dataset.test) - len(test)
-    return Subject(card, variables, dataclasses.replace(dataset, test=test), True, log, left_out)
-
-
-def _write(subjects: dict[str, Subject], out: Path, batch_size: int, test_examples: int) -> None:
+def _write(
+    networks: dict[str, list[Sample]],
+    out: Path,
+    batch_size: int,
+    batches: int,
+    test_examples: int,
+    format: FigureFormat,
+) -> None:
     measured: dict[str, dict[str, Table]] = {}
-    for name, subject in track(subjects.items(), "Measuring networks", len(subjects)):
-        for kind, table in _measure(subject, batch_size, test_examples).items():
-            measured.setdefault(kind, {})[name] = table
+    for name, samples in track(networks.items(), "Measuring networks", len(networks)):
+        for sample in samples:
+            for kind, table in _measure(sample, batch_size, batches, test_examples).items():
+                measured.setdefault(kind, {}).setdefault(name, []).extend(table)
 
     sections, shown = [], set()
     for name, title, text, kind, draw in FIGURES:
@@ -149,66 +137,54 @@ def _write(subjects: dict[str, Subject], out: Path, batch_size: int, test_exampl
     states = (
         f"{name} ({'trained' if s.trained else 'at initialisation'}"
         + (f"; without {s.left_out:,} test images that it was trained on)" if s.left_out else ")")
-        for name, s in subjects.items()
+        for name, (s, *_) in networks.items()
     )
     introduction = (
-        f"Networks: {', '.join(states)}. Gradients are of the mean cross-entropy on one batch of "
+        f"Networks: {', '.join(states)}. Gradients are of the mean cross-entropy on "
+        f"{batches} batches of "
         f"at most {batch_size} training images, with BatchNorm in training mode. Shares and "
-        f"lesions use at most {test_examples} test images."
+        f"lesions use at most {test_examples} test images. Tables and lines give the mean over "
+        "seeds and batches, and bands their range. Dashed lines divide the stages."
     )
-    write_page(out / "index.html", "Gradient flow", introduction, sections)
+    write_page(out / "index.html", "Gradient flow", introduction, sections, format)
 
 
-def _at_initialisation(config: Config) -> dict[str, Subject]:
-    plan = make_plan(config)
-    models = {plan.card.label: plan.card.model}
-    if isinstance(plan.card.model, ResNet) and plan.source is None:
-        models = dict(matched_networks(plan.card.model))
-    plans = {
-        name: dataclasses.replace(plan, card=dataclasses.replace(plan.card, model=model))
-        for name, model in models.items()
-    }
-    return {
-        name: Subject(p.card, p.initial_variables(), p.dataset, False) for name, p in plans.items()
-    }
-
-
-def _measure(subject: Subject, batch_size: int, test_examples: int) -> dict[str, Table]:
-    model, variables = subject.card.model, subject.variables
-    images, labels = _sample(subject.card, subject.dataset.train, batch_size)
+def _measure(sample: Sample, batch_size: int, batches: int, test_examples: int) -> dict[str, Table]:
+    model, variables, train = sample.card.model, sample.variables, sample.dataset.train
+    count = max(1, min(batches, len(train) // batch_size))
+    inputs = [_batch(sample.card, train, batch_size, index) for index in range(count)]
     tables = {
-        "layers": layer_gradients(model, variables, images, labels),
-        "history": subject.history,
+        "layers": [row for batch in inputs for row in layer_gradients(model, variables, *batch)],
+        "history": sample.history,
     }
     if isinstance(model, ResNet):
-        tables["signals"] = signal_propagation(model, variables, images)
-        test = _sample(subject.card, subject.dataset.test, test_examples)
-        if model.head != "last":
-            ready = variables if subject.trained else calibrate(model, variables, images)
+        tables["signals"] = [
+            row for x, _ in inputs for row in signal_propagation(model, variables, x)
+        ]
+    if isinstance(model, Network | WithFCMHead):
+        test = _batch(sample.card, sample.dataset.test, test_examples, 0)
+        if model.head != "last" and len(test[0]) > 1:
+            ready = variables if sample.trained else calibrate(model, variables, inputs[0][0])
             tables["tap_shares"] = tap_shares(model, ready, test[0])
-        if subject.trained:
+        if sample.trained and (isinstance(model, ResNet) or model.head != "last"):
             tables["lesions"] = lesions(model, variables, *test)
     return {kind: table for kind, table in tables.items() if table}
 
 
-def _sample(card: Card, split: Split, count: int) -> tuple[Any, Any]:
+def _batch(card: Card, split: Split, size: int, index: int) -> tuple[Images, Labels]:
     """The same images for every network that shares the split."""
-    rows = np.random.RandomState(0).permutation(len(split))[:count]
+    rows = np.random.RandomState(0).permutation(len(split))[index * size :][:size]
     return card.preprocessing(split.images[rows]), split.labels[rows]
 
 
 def _long_form(kind: str, tables: dict[str, Table]) -> Table:
+    rows = [{"network": name, **row} for name, table in tables.items() for row in table]
     if kind == "history":
-        return [
-            {
-                "network": name,
-                "step": row["step"],
-                "layer": layer,
-                "weight_rms": row["weight_rms"][layer],
-                "weight_grad_rms": size,
-            }
-            for name, log in tables.items()
-            for row in log
-            for layer, size in row["weight_grad_rms"].items()
+        logged = [name for name in LOGGED if all(name in row for row in rows)]
+        rows = [
+            {"network": row["network"], "step": row["step"], "layer": layer}
+            | {name: row[name][layer] for name in logged}
+            for row in rows
+            for layer in row["weight_rms"]
         ]
-    return [{"network": name, **row} for name, table in tables.items() for row in table]
+    return averaged(rows)

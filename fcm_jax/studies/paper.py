@@ -38,6 +38,8 @@ MAX_VALIDATION_FRACTION = 0.1
 def paper_result(run: RunFolder) -> str:
     """The paper's figure, whatever the recipe, if `run` has the paper's network and data."""
     config, card = run.config(), run.card()
+    if card.own:
+        return ""
     figures = RESULTS.get((config.data.name, card.name, card.model.head != "last"), ())
     if figures and not config.model.weights and _is_papers_network(card) and _has_papers_data(run):
         return " / ".join(f"{value:.2f}" for value in figures)

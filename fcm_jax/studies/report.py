@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from fcm_jax._io import figures
-from fcm_jax._io.page import Section, write_page
+from fcm_jax._io.page import FIGURE_FORMATS, FigureFormat, Section, write_page
 from fcm_jax._io.tables import Row, Table, markdown, save_csv
 from fcm_jax.runs.outputs import writing_outputs
 from fcm_jax.studies.arms import Arm, collect
@@ -16,7 +16,7 @@ from fcm_jax.studies.paper import paper_result
 from fcm_jax.studies.statistics import paired_difference
 from fcm_jax.studies.stored import diverged
 
-FILES = ("report.md", "results.csv", "curves.png", "index.html")
+FILES = ("report.md", "results.csv", *(f"curves.{kind}" for kind in FIGURE_FORMATS), "index.html")
 POINTS_PER_CURVE = 100
 EXPLANATION = (
     "Accuracies are in percent: the mean over n runs, with the standard deviation between them. A "
@@ -42,15 +42,15 @@ def readable(table: Table) -> Table:
     return [{name: cell(name, value) for name, value in row.items()} for row in table]
 
 
-def report(paths: Sequence[str | Path], out: str | Path) -> Path:
+def report(paths: Sequence[str | Path], out: str | Path, format: FigureFormat = "png") -> Path:
     """Write report.md, results.csv, curves.png and index.html, and return the last one's path."""
     arms = collect(paths)
     with writing_outputs(out, FILES, "report") as folder:
-        _write_report(arms, folder)
+        _write_report(arms, folder, format)
     return Path(out).expanduser() / "index.html"
 
 
-def _write_report(arms: dict[str, Arm], out: Path) -> None:
+def _write_report(arms: dict[str, Arm], out: Path, format: FigureFormat) -> None:
     table = results_table(arms)
     save_csv(out / "results.csv", table)
     curves = "Means over the runs that did not diverge, and over windows of steps."
@@ -58,7 +58,7 @@ def _write_report(arms: dict[str, Arm], out: Path) -> None:
         Section("results", "Results", EXPLANATION, table=readable(table), folded=False),
         Section("curves", "Curves", curves, curves_figure(arms)),
     ]
-    write_page(out / "index.html", "Training report", "", sections)
+    write_page(out / "index.html", "Training report", "", sections, format)
     parts = (
         "# Training report\n",
         markdown(readable(table)),
@@ -86,7 +86,9 @@ def curves_figure(arms: dict[str, Arm]) -> Figure:
         for index, runs in enumerate(logs.values()):
             marker = "." if metric.endswith("top1") else ""  # Evaluations may be few.
             axes.plot(*_mean_curve(runs, metric), marker=marker, **figures.line_style(index))
-        axes.set(xlabel="Step", ylabel=label, yscale="log" if metric == "loss" else "linear")
+        axes.set(xlabel="Step", ylabel=label)
+        if metric == "loss":
+            figures.log_scale(axes)
         axes.set_xlim(panels[0].get_xlim())
     figures.add_legend(figure, panels[0], list(arms))
     return figure
@@ -121,7 +123,7 @@ def _row(name: str, arm: Arm, arms: dict[str, Arm]) -> Row:
     return {
         "name": name,
         "data": config and config.data.name,
-        "steps": config and config.steps,
+        "steps": max((s["steps"] for s in summaries if s), default=config and config.steps),
         "n": len(scores),
         "diverged": sum(map(diverged, arm.runs.values())),
         "unfinished": len(arm.runs) - len(scores) or None,

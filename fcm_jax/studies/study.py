@@ -7,7 +7,7 @@ from typing import Any
 
 from fcm_jax._io.console import say, warn
 from fcm_jax._io.files import FORMAT_VERSION, write_json
-from fcm_jax.config import Config, Study
+from fcm_jax.config import Config, Experiment, Study
 from fcm_jax.errors import DivergedError, InputError
 from fcm_jax.runs.outputs import refuse_run_files
 from fcm_jax.studies.stored import (
@@ -35,10 +35,12 @@ def run_study(
     if not 0 <= shard < shards:
         raise InputError(f"shard must be from 0 to {shards - 1}, not {shard}")
     workdir = Path(workdir).expanduser()
-    configs = {name: config.override(overrides or {}) for name, config in study.arms.items()}
+    configs = {
+        name: Experiment.of(arm).override(overrides or {}) for name, arm in study.arms.items()
+    }
     for name, config in configs.items():
         refuse_run_files(workdir / name)
-        _refuse_other_settings(workdir, name, config)
+        _refuse_other_settings(workdir, name, config.config)
     _extend_manifest(workdir, study)
 
     # An arm's seeds run one after another, in one share, so that they reuse its compilation.

@@ -57,10 +57,13 @@ class ResidentFeed:
         state: TrainState,
         split: Split,
         sharding: NamedSharding,
+        rate: float,
         options: devices.CompilerOptions,
     ) -> None:
         everywhere = devices.replicated(sharding)
-        self._data = devices.place((split.images[:], split.labels.astype(np.int32)), everywhere)
+        self._data = devices.place(
+            (split.images[:], split.labels.astype(np.int32), np.float32(rate)), everywhere
+        )
         step = jax.jit(
             steps.train_steps, static_argnums=(0, 1), donate_argnums=2, out_shardings=everywhere
         )
@@ -82,15 +85,18 @@ class StreamingFeed:
         state: TrainState,
         batches: HostBatches,
         sharding: NamedSharding,
+        rate: float,
         options: devices.CompilerOptions,
     ) -> None:
-        self._batches, self._end = batches, recipe.steps
+        self._batches, self._end, self._rate = batches, recipe.steps, np.float32(rate)
         self._stream: Iterator[Batch] | None = None
         everywhere = devices.replicated(sharding)
         step = jax.jit(
             steps.train_step, static_argnums=0, donate_argnums=1, out_shardings=everywhere
         )
-        self.program = _compile(step, options, recipe, state, batches.place(batches.read(0)))
+        self.program = _compile(
+            step, options, recipe, state, batches.place(batches.read(0)), self._rate
+        )
 
     def run(
         self, state: TrainState, step: int, count: int
@@ -99,7 +105,9 @@ class StreamingFeed:
             self._stream = stream(self._batches, step, self._end)
         history: list[steps.Metrics] = []
         for _ in range(count):
-            state, metrics = self.program(state, self._batches.place(next(self._stream)))
+            state, metrics = self.program(
+                state, self._batches.place(next(self._stream)), self._rate
+            )
             # Staying one step ahead keeps the device busy without queueing batches on it.
             jax.block_until_ready(history[-1:])
             history.append(metrics)

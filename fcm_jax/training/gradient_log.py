@@ -5,37 +5,47 @@ It is a program of its own, so that logging cannot change the step's arithmetic.
 
 import functools
 from collections import OrderedDict
-from typing import Any
 
 import jax
+from jax import Array
 
 from fcm_jax._io.tables import Row
-from fcm_jax.models.layers import ConvLayer
-from fcm_jax.models.probing import intercept_layers, kernel_of, layer_name, rms
+from fcm_jax.analysis.gradients import columns, probe_loss
+from fcm_jax.analysis.subject import Subject
+from fcm_jax.models.probing import rms
 from fcm_jax.runs.state import TrainState
 from fcm_jax.training import steps
 from fcm_jax.training.steps import Batch, Recipe
 
+LOGGED = (
+    "weight_rms",
+    "weight_grad_rms",
+    "direct_weight_grad_rms",
+    "indirect_weight_grad_rms",
+    "direct_grad_rms",
+    "indirect_grad_rms",
+)
+
 
 def gradient_row(recipe: Recipe, state: TrainState, batch: Batch) -> Row:
-    """RMS of each conv kernel and of its gradient on `batch`, by layer in depth order."""
+    """Those columns of `layer_gradients`, for the loss of the step that comes next."""
     measured = jax.device_get(_measure(recipe, state, batch))
-    return {
-        "step": int(state.step),
-        "weight_rms": {layer: float(weight) for layer, (weight, _) in measured.items()},
-        "weight_grad_rms": {layer: float(gradient) for layer, (_, gradient) in measured.items()},
+    by_column = {
+        name: {layer: float(str(row[name])) for layer, row in measured.items()} for name in LOGGED
     }
+    return {"step": int(state.step), **by_column}
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _measure(recipe: Recipe, state: TrainState, batch: Batch) -> Any:
-    layers: list[str] = []
-
-    def note(layer: ConvLayer, call: Any, x: jax.Array) -> jax.Array:
-        layers.append(layer_name(layer))
-        return call(x)
-
-    with intercept_layers(note):
-        gradient, _ = steps.loss_gradient(recipe, state, batch)
-    trees = (state.variables["params"], gradient)
-    return OrderedDict((name, [rms(kernel_of(tree, name)) for tree in trees]) for name in layers)
+def _measure(recipe: Recipe, state: TrainState, batch: Batch) -> OrderedDict[str, dict[str, Array]]:
+    images, targets = steps.prepared(recipe, state, batch)
+    probed = probe_loss(
+        Subject(recipe.model, not recipe.freeze_backbone),
+        state.variables,
+        images,
+        lambda logits: recipe.loss(logits, targets).mean(),
+        steps.random_streams(steps.model_key(state)),
+    )
+    pooled = rms(probed.pooled_gradient)
+    rows = ((name, columns(layer, pooled)) for name, layer in probed.layers.items())
+    return OrderedDict((name, {column: row[column] for column in LOGGED}) for name, row in rows)

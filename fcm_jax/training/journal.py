@@ -61,14 +61,13 @@ class Journal:
             rows, self._unlogged = self._unlogged, []
             self._recorder.log_metrics(rows)
 
-    def save(self, snapshot: Snapshot, pace: Pace) -> None:
+    def save(self, snapshot: Snapshot, pace: Pace, keep: bool) -> None:
         step, arrays = int(snapshot.state.step), checkpoints.by_name(snapshot)
         # A step's loss is taken before its update, so it cannot vouch for these weights.
         self.require_finite("a weight", step, *arrays.values())
         self.flush()
-        self._recorder.save(
-            checkpoints.Checkpoint(step, arrays, {"seconds_per_step": pace.typical})
-        )
+        notes = {"seconds_per_step": pace.typical}
+        self._recorder.save(checkpoints.Checkpoint(step, arrays, notes), keep)
         self._saved_step, self._saved_at = step, time.monotonic()
 
     def require_finite(self, what: str, step: int, *values: float | np.ndarray) -> None:

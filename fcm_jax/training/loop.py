@@ -10,10 +10,12 @@ from fcm_jax._io.console import say
 from fcm_jax._io.tables import Row
 from fcm_jax.data import Split
 from fcm_jax.inference import scoring
+from fcm_jax.models import Network
 from fcm_jax.models.types import Variables
 from fcm_jax.runs.state import Best, Snapshot
 from fcm_jax.runtime import cluster, devices
 from fcm_jax.runtime.interrupts import deferred_closed_pipe, deferred_signals, stop_as
+from fcm_jax.training.callbacks import EarlyStopping, asks_to_stop, copied, period_of
 from fcm_jax.training.journal import Journal, starting_point
 from fcm_jax.training.messages import StepProgress
 from fcm_jax.training.plan import Plan
@@ -51,6 +53,20 @@ def run_loop(plan: Plan, recipe: Recipe, recorder: Recorder, catch_signals: bool
         improved = best is not None and np.float32(top1) >= best.top1
         return Best(np.int32(stepper.step), np.float32(top1), variables) if improved else best
 
+    callbacks = list(plan.experiment.callbacks)
+    if plan.config.patience and timetable.evaluation:
+        logged = recorder.logged_metrics() or []
+        callbacks.append(EarlyStopping(plan.config.patience, timetable.evaluation, logged))
+
+    def should_stop(row: Row) -> bool:
+        due = [each for each in callbacks if timetable.is_due(period_of(each), stepper.step)]
+        if not due:
+            return False
+        variables = copied(stepper.state.variables)
+        return bool(
+            cluster.largest(bool(cluster.leader_only(asks_to_stop)(due, row, variables)))[0]
+        )
+
     if stepper.step == 0 and timetable.gradients:
         recorder.log_gradients(stepper.gradient_row())
     count = 1
@@ -71,13 +87,22 @@ def run_loop(plan: Plan, recipe: Recipe, recorder: Recorder, catch_signals: bool
                 best = validate(rows[-1], best)
             if timetable.is_due(timetable.gradients, stepper.step):
                 recorder.log_gradients(stepper.gradient_row())
+            if should_stop(rows[-1]) and stepper.step < recipe.steps:
+                # With no checkpoint here, a run that is killed now gets to this point again.
+                journal.flush()
+                say(f"Stopped early, at step {stepper.step:,}.")
+                break
 
             seconds, signal, unsaved_seconds = cluster.largest(
                 seconds, next(iter(signals), 0), journal.unsaved_seconds
             )
             count = steps_per_call(seconds)
             if signal or timetable.checkpoint_is_due(stepper.step, unsaved_seconds):
-                journal.save(Snapshot(stepper.state, best), pace)
+                journal.save(
+                    Snapshot(stepper.state, best),
+                    pace,
+                    timetable.is_due(timetable.keep, stepper.step),
+                )
             if signal:
                 with deferred_closed_pipe(signals):
                     say(f"Stopped and saved at step {stepper.step:,}. The same command resumes.")
@@ -91,5 +116,8 @@ def run_loop(plan: Plan, recipe: Recipe, recorder: Recorder, catch_signals: bool
 
 
 def _remedy(plan: Plan) -> str:
-    bare_sum = plan.card.model.head != "last" and not plan.card.model.head_norm
+    model = plan.card.model
+    if plan.experiment.optimizer:
+        return "Lower your optimizer's learning rate"
+    bare_sum = isinstance(model, Network) and model.head != "last" and not model.head_norm
     return "Lower --optimizer.learning-rate" + ", or set --model.head-norm True" * bare_sum

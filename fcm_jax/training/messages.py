@@ -5,7 +5,6 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from jax.typing import DTypeLike
 
 from fcm_jax._io.console import Progress, clock, say, warn
 from fcm_jax._io.tables import Row, cell_text
@@ -13,6 +12,7 @@ from fcm_jax.data import Dataset
 from fcm_jax.inference import history
 from fcm_jax.runtime import cluster, devices
 from fcm_jax.training.plan import Plan
+from fcm_jax.training.steps import Recipe
 
 CLASSES_SHOWN = 20
 LONG_RUN_SECONDS = 600
@@ -44,13 +44,13 @@ def gpu_advice(platform: str) -> str:
     return f"JAX can use an NVIDIA GPU under {linux}, and the run folder resumes there."
 
 
-def announce(plan: Plan, scored: Plan, dtype: DTypeLike, workdir: Path) -> None:
+def announce(plan: Plan, scored: Plan, recipe: Recipe, workdir: Path) -> None:
     card, splits = plan.card, scored.dataset.splits()
     sizes = ", ".join(f"{len(split):,} {name}" for name, split in splits.items())
     size = "x".join(map(str, card.preprocessing.input_shape))
     say(
         f"Model:   {card.label}"
-        + ("" if "head" in card.alterations() else f", head {card.model.head}")
+        + ("" if card.own or "head" in card.alterations() else f", head {card.model.head}")
     )
     say(f"Data:    {sizes} images in {len(card.class_names):,} classes, fed as {size}")
     for name, split in plan.dataset.splits().items():
@@ -59,7 +59,7 @@ def announce(plan: Plan, scored: Plan, dtype: DTypeLike, workdir: Path) -> None:
     if levels := card.preprocessing.decoding.levels:
         say(f"         Images with more than 8 bits are scaled from {levels[0]} to {levels[1]}.")
     _announce_classes(scored.dataset)
-    say(f"Devices: {devices.describe_devices()}, {dtype}")
+    say(f"Devices: {devices.describe_devices()}" + ("" if card.own else f", {recipe.model.dtype}"))
     say(f"Folder:  {workdir}")
 
 

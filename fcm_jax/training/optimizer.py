@@ -4,40 +4,46 @@ from collections.abc import Mapping
 
 import jax
 import optax
+from jax import Array
 
 from fcm_jax.config import OptimizerConfig
 
-DEFAULT_RATES = {"momentum": 0.1, "adam": 1e-3, "muon": 0.02}
+DEFAULT_RATES = {"momentum": 0.1, "adam": 1e-3, "adamw": 1e-3, "muon": 0.02}
 MUON_ADAM_RATE_SHARE = 0.25
 
 
-def make_schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
-    peak = config.learning_rate or DEFAULT_RATES[config.name]
+def make_schedule(config: OptimizerConfig, steps: int, peak: float | Array) -> optax.Schedule:
+    """By update. `peak` may be traced, so that all rates share one compilation."""
+    steps = max(steps // config.accumulate, 1)
     warmup = int(config.warmup_fraction * steps)
     remaining = steps - warmup
     match config.schedule:
         case "cosine":
-            decay = optax.cosine_decay_schedule(peak, remaining)
+            decay = optax.cosine_decay_schedule(1.0, remaining)
         case "linear":
-            decay = optax.linear_schedule(peak, 0, remaining)
+            decay = optax.linear_schedule(1.0, 0, remaining)
+        case "constant":
+            decay = optax.constant_schedule(1.0)
         case "step":
             drops = (steps // 2, 3 * steps // 4)
-            decay = optax.piecewise_constant_schedule(peak, {at - warmup: 0.1 for at in drops})
+            decay = optax.piecewise_constant_schedule(1.0, {at - warmup: 0.1 for at in drops})
     # Starting above zero keeps the first step from being wasted.
-    rise = optax.linear_schedule(peak / (warmup + 1), peak, max(warmup, 1))
-    return optax.join_schedules([rise, decay], [warmup])
+    rise = optax.linear_schedule(1 / (warmup + 1), 1.0, max(warmup, 1))
+    shape = optax.join_schedules([rise, decay], [warmup])
+    return lambda update: peak * shape(update)
 
 
-def make_optimizer(
-    config: OptimizerConfig, steps: int, freeze_backbone: bool = False
-) -> optax.GradientTransformation:
-    schedule = make_schedule(config, steps)
+def named_rule(config: OptimizerConfig, schedule: optax.Schedule) -> optax.GradientTransformation:
     decay = optax.add_decayed_weights(config.weight_decay, _is_kernel)
     match config.name:
         case "momentum":
             rule = optax.chain(decay, optax.sgd(schedule, config.momentum))
         case "adam":
             rule = optax.chain(decay, optax.adam(schedule, b1=config.momentum))
+        case "adamw":
+            rule = optax.adamw(
+                schedule, config.momentum, weight_decay=config.weight_decay, mask=_is_kernel
+            )
         case "muon":
             rule = optax.contrib.muon(
                 schedule,
@@ -46,9 +52,20 @@ def make_optimizer(
                 adam_learning_rate=lambda step: MUON_ADAM_RATE_SHARE * schedule(step),
                 muon_weight_dimension_numbers=_conv_kernels_as_matrices,
             )
+    return rule
+
+
+def wrapped(
+    rule: optax.GradientTransformation, config: OptimizerConfig, freeze_backbone: bool
+) -> optax.GradientTransformation:
+    """What applies to any rule, ours or the user's."""
+    if config.clip_norm:
+        rule = optax.chain(optax.clip_by_global_norm(config.clip_norm), rule)
     if freeze_backbone:
         # A zero gradient alone would still let weight decay through.
-        return optax.partition({"head": rule, "backbone": optax.set_to_zero()}, _parts)
+        rule = optax.partition({"head": rule, "backbone": optax.set_to_zero()}, _parts)
+    if config.accumulate > 1:
+        rule = optax.MultiSteps(rule, config.accumulate).gradient_transformation()
     return rule
 
 

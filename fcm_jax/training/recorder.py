@@ -16,7 +16,7 @@ import numpy as np
 
 from fcm_jax import __version__
 from fcm_jax._io.files import FORMAT_VERSION, replacing, write_json
-from fcm_jax._io.tables import Row
+from fcm_jax._io.tables import Row, Table
 from fcm_jax.config import Config
 from fcm_jax.errors import FcmError, InputError
 from fcm_jax.runs import checkpoints, folder
@@ -38,7 +38,12 @@ class Recorder(ExitStack):
 
     @leader_only
     def claim(
-        self, config: Config, card: Card, checksums: dict[str, str], source: dict[str, str] | None
+        self,
+        config: Config,
+        card: Card,
+        checksums: dict[str, str],
+        source: dict[str, str] | None,
+        own_code: dict[str, str],
     ) -> Summary | None:
         """Make the folder this run's. Returns the summary, if the run has finished already."""
         self._refuse_foreign_files()
@@ -49,11 +54,11 @@ class Recorder(ExitStack):
             except filelock.Timeout:
                 raise InputError(f"another process is already training in {self.path}") from None
             if self._folder.has_progress():
-                self._folder.refuse_if_other(config, checksums, card.class_names)
+                self._folder.refuse_if_other(config, checksums, card.class_names, own_code)
                 if summary := self._folder.summary():
                     return summary
             else:
-                self._write_record(config, card, checksums, source)
+                self._write_record(config, card, checksums, source, own_code)
             with replacing(self.path / folder.LEARNED) as temporary, temporary.open("wb") as f:
                 np.savez(f, fingerprints=card.learned.fingerprints, complete=card.learned.complete)
         return None
@@ -69,6 +74,10 @@ class Recorder(ExitStack):
         return checkpoint
 
     @leader_only
+    def logged_metrics(self) -> Table:
+        return self._folder.metrics()
+
+    @leader_only
     def log_metrics(self, rows: Sequence[Row]) -> None:
         with self._writing():
             self._logs.add_metrics(rows)
@@ -79,9 +88,9 @@ class Recorder(ExitStack):
             self._logs.add_gradients(row)
 
     @leader_only
-    def save(self, checkpoint: checkpoints.Checkpoint) -> None:
+    def save(self, checkpoint: checkpoints.Checkpoint, keep: bool) -> None:
         with self._writing():
-            checkpoints.save(self.path / folder.CHECKPOINTS, checkpoint)
+            checkpoints.save(self.path / folder.CHECKPOINTS, checkpoint, keep)
 
     @leader_only
     def finish(self, trained: Trained, summary: Summary) -> None:
@@ -114,7 +123,12 @@ class Recorder(ExitStack):
             )
 
     def _write_record(
-        self, config: Config, card: Card, checksums: dict[str, str], source: dict[str, str] | None
+        self,
+        config: Config,
+        card: Card,
+        checksums: dict[str, str],
+        source: dict[str, str] | None,
+        own_code: dict[str, str],
     ) -> None:
         if config.data.dir:  # So that `evaluate` finds the data from any directory.
             config = config.override({"data.dir": Path(config.data.dir).expanduser().absolute()})
@@ -123,6 +137,7 @@ class Recorder(ExitStack):
             **dataclasses.asdict(config),
             "checksums": checksums,
             "source": source,
+            "own_code": own_code,
             "environment": _environment(),
             "card": card.to_json(),
         }

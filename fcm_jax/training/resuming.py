@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fcm_jax._io.files import canonical_path
-from fcm_jax.config import Config
+from fcm_jax.config import Config, Experiment
 from fcm_jax.data import Dataset
 from fcm_jax.data.fingerprints import Learned
 from fcm_jax.data.images import Decoding
 from fcm_jax.data.sources import obtain_dataset
-from fcm_jax.errors import FcmError
-from fcm_jax.inference.loading import load_trained
+from fcm_jax.errors import FcmError, InputError
+from fcm_jax.inference.loading import find_trained
 from fcm_jax.runs.card import Card
 from fcm_jax.runs.folder import RUNS, RunFolder, data_prefix, settings_digests
 from fcm_jax.runs.weights import Trained, checksum
@@ -33,9 +33,11 @@ class Earlier(NamedTuple):
     finished: bool
 
 
-def find_earlier(config: Config, dataset: Dataset | None) -> Earlier | None:
+def find_earlier(experiment: Experiment, dataset: Dataset | None) -> Earlier | None:
     """Raises if `config.workdir` holds another run. Every process gets process 0's answer."""
-    found = cluster.leader_only(_describe)(config, dataset)
+    if experiment.own_code() and not experiment.config.workdir:
+        return None  # Its folder's name will follow from that code.
+    found = cluster.leader_only(_describe)(experiment.config, experiment.model is not None, dataset)
     text = _from_leader(np.frombuffer(json.dumps(found).encode(), np.uint8)).tobytes()
     if (found := json.loads(text)) is None:
         return None
@@ -55,12 +57,15 @@ def describe_source(weights: str, source: Trained) -> dict[str, str]:
     return {"path": str(Path(weights).expanduser().resolve()), "checksum": checksum(source)}
 
 
-def _describe(config: Config, dataset: Dataset | None) -> dict[str, Any] | None:
+def _describe(config: Config, own_model: bool, dataset: Dataset | None) -> dict[str, Any] | None:
     if config.workdir:
         run = RunFolder(Path(config.workdir).expanduser())
         if not run.has_progress():
             return None
         run.refuse_if_other(_with_stored_weights(config, run))
+        if run.card().own != own_model:
+            whose = "one of our networks" if own_model else "a module of your own: pass it again"
+            raise InputError(f"{run.path} holds a run of {whose}. Or choose another --workdir.")
     elif (default := _default_folder(config, dataset)) is None:
         return None
     else:
@@ -96,7 +101,12 @@ def _default_folder(config: Config, dataset: Dataset | None) -> RunFolder | None
     for run in map(RunFolder, sorted(paths, key=lambda path: not path.name.endswith(digests))):
         with contextlib.suppress(FcmError):  # A folder that cannot be read is some other run's.
             same_settings = not run.differences(_with_stored_weights(config, run))
-            if same_settings and run.has_progress() and has_our_data(run):
+            if (
+                same_settings
+                and not run.record().get("own_code")
+                and run.has_progress()
+                and has_our_data(run)
+            ):
                 return run
     return None
 
@@ -107,7 +117,7 @@ def _with_stored_weights(config: Config, run: RunFolder) -> Config:
     if not (weights and stored and run.differences(config).keys() == {"model.weights"}):
         return config
     same = canonical_path(weights) == canonical_path(stored["path"]) or (
-        checksum(load_trained(weights, config.model.name)) == stored["checksum"]
+        checksum(find_trained(weights, config.model.name)) == stored["checksum"]
     )
     return config.override({"model.weights": run.config().model.weights}) if same else config
 

@@ -1,13 +1,17 @@
 """One training run, from its config to its summary."""
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import flax.linen as nn
 import jax
+import optax
 
 from fcm_jax._io.console import say, warn
-from fcm_jax.config import Config
+from fcm_jax.config import Config, Experiment
+from fcm_jax.config.experiment import Callback
 from fcm_jax.data import Dataset
 from fcm_jax.data.fingerprints import Learned
 from fcm_jax.inference import history
@@ -15,11 +19,15 @@ from fcm_jax.models.network import count_parameters
 from fcm_jax.runs.folder import RunFolder, Summary, default_workdir
 from fcm_jax.runs.weights import Trained
 from fcm_jax.runtime import cluster, devices
+from fcm_jax.training import own_code
 from fcm_jax.training.loop import Outcome, run_loop
 from fcm_jax.training.messages import announce
 from fcm_jax.training.plan import Plan, make_plan
 from fcm_jax.training.recorder import Recorder
 from fcm_jax.training.resuming import Earlier, agree_on, describe_source, find_earlier
+
+if TYPE_CHECKING:
+    from fcm_jax.config.experiment import Loss, Transform
 
 
 class Result(NamedTuple):
@@ -30,19 +38,71 @@ class Result(NamedTuple):
 
 
 def train(
-    config: Config | None = None, dataset: Dataset | None = None, *, catch_signals: bool = False
+    config: Config | Experiment | None = None,
+    dataset: Dataset | None = None,
+    *,
+    model: nn.Module | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    loss: "Loss | None" = None,
+    transform: "Transform | None" = None,
+    callbacks: Sequence[Callback] | None = None,
+    catch_signals: bool = False,
 ) -> Result:
-    """Train, or resume, or report the run that `config` describes.
+    """Train the run that `config` describes, or resume it, or report it if it has finished.
 
-    `dataset`, such as `Dataset.from_arrays(...)`, takes the place of the source in `config.data`.
+    Args:
+        config: The settings. The defaults train FCM-ResNet-20 on the built-in digits.
+        dataset: Takes the place of the source in `config.data`; see `Dataset.from_arrays`.
+        model: A linen module, called as `model(images, train=...)` for logits. It may use dropout.
+        optimizer: Takes the place of the rule, the rate and the schedule in `config.optimizer`.
+        loss: `loss(logits, targets)` gives one value for each image. Targets are probabilities.
+        transform: `transform(key, images, targets)` gives new images and targets. It runs in the
+            compiled step, after the augmentation.
+        callbacks: Each is called with an `Event` after every step, or as often as its attribute
+            `every` says. A true result ends the run there.
+        catch_signals: On Ctrl-C, SIGTERM or SIGHUP, save before stopping, as the command line does.
+
+    Returns:
+        The run folder, and the content of its summary.json.
+
+    Raises:
+        InputError: If a setting, the data or your code cannot be used, or the folder holds
+            another run.
+        DivergedError: If the loss or a weight stops being finite.
+        FcmError: If memory or the disk runs out.
+
+    Examples:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:  # doctest: +ELLIPSIS
+        ...     config = Config(workdir=folder).override({"model.units": (1, 1, 1)})
+        ...     _, summary = train(config, callbacks=[lambda event: event.step == 3])
+        Model: ...
+        >>> summary["steps"]
+        3
     """
-    config = config or Config()
+    parts = {
+        "model": model,
+        "optimizer": optimizer,
+        "loss": loss,
+        "transform": transform,
+        "callbacks": callbacks,
+    }
+    given: dict[str, Any] = {name: part for name, part in parts.items() if part is not None}
+    experiment = dataclasses.replace(Experiment.of(config or Config()), **given)
+    return _train(experiment, dataset, catch_signals)
+
+
+def _train(experiment: Experiment, dataset: Dataset | None, catch_signals: bool) -> Result:
+    config = experiment.config
     cluster.join(config.cluster)
     with devices.explaining_out_of_memory():
-        earlier = find_earlier(config, dataset)
-        plan = make_plan(config, dataset, earlier)
+        earlier = find_earlier(experiment, dataset)
+        plan = make_plan(experiment, dataset, earlier)
         recipe, checksums = plan.recipe(), plan.dataset.checksums()
-        workdir = earlier.path if earlier else _new_workdir(plan, checksums if dataset else None)
+        code = own_code.describe(plan)
+        workdir = (
+            earlier.path if earlier else _new_workdir(plan, checksums if dataset else None, code)
+        )
         weights, scored = config.model.weights, plan
         source = describe_source(weights, plan.source) if weights and plan.source else None
         if earlier:
@@ -52,13 +112,13 @@ def train(
             scored = _without_leaks(plan, plan.dataset.train.as_learned() | before)
 
         with Recorder(workdir) as recorder:
-            summary = recorder.claim(config, scored.card, checksums, source)
+            summary = recorder.claim(config, scored.card, checksums, source, code)
             if cluster.largest(summary is not None)[0]:
                 say(f"{workdir} has already finished.")
                 if summary and not summary.get("test_trusted", weights is None):
                     warn(f"its score may include training images; see fcm-jax evaluate {workdir}")
                 return Result(workdir, summary)
-            announce(plan, scored, recipe.model.dtype, workdir)
+            announce(plan, scored, recipe, workdir)
             _prepare_kernels()
             outcome = run_loop(scored, recipe, recorder, catch_signals)
             summary = _summary(scored, outcome, len(plan.dataset.test) - len(scored.dataset.test))
@@ -68,11 +128,13 @@ def train(
     return Result(workdir, summary if cluster.is_leader() else None)
 
 
-def _new_workdir(plan: Plan, array_checksums: dict[str, str] | None) -> Path:
+def _new_workdir(plan: Plan, array_checksums: dict[str, str] | None, code: dict[str, str]) -> Path:
     if plan.config.workdir:
         return Path(plan.config.workdir).expanduser()
     name = plan.card.name_by_depth() + ("_altered" if plan.card.alterations() else "")
-    return default_workdir(plan.config, name, str(array_checksums) if array_checksums else None)
+    return default_workdir(
+        plan.config, name, str(array_checksums) if array_checksums else None, code
+    )
 
 
 def _learned_before(plan: Plan, given: Dataset | None, earlier: Earlier | None) -> Learned:

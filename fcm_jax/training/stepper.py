@@ -28,9 +28,9 @@ class Stepper:
         self._batches = feeds.HostBatches(recipe, split, plan.config.seed, sharding)
         options = devices.step_options(plan.config)
         self._feed: feeds.Feed = (
-            feeds.StreamingFeed(recipe, self.state, self._batches, sharding, options)
+            feeds.StreamingFeed(recipe, self.state, self._batches, sharding, plan.rate, options)
             if should_stream(plan.config.data, split)
-            else feeds.ResidentFeed(recipe, self.state, split, sharding, options)
+            else feeds.ResidentFeed(recipe, self.state, split, sharding, plan.rate, options)
         )
         devices.check_memory(self._feed.program)
         self.compile_seconds = time.perf_counter() - start

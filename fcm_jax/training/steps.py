@@ -1,8 +1,9 @@
 """Training as pure functions. All randomness comes from the seed and the step number."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
@@ -11,10 +12,13 @@ from jax.sharding import NamedSharding
 
 from fcm_jax.config import OptimizerConfig
 from fcm_jax.data.augment import Augmentation
-from fcm_jax.models import Network
-from fcm_jax.models.types import Labels, Pixels, Variables
+from fcm_jax.models.types import Images, Labels, Logits, Pixels, Variables
+from fcm_jax.models.watching import mode_arguments
 from fcm_jax.runs.state import TrainState
-from fcm_jax.training.optimizer import make_optimizer, make_schedule
+from fcm_jax.training.optimizer import make_schedule, named_rule, wrapped
+
+if TYPE_CHECKING:
+    from fcm_jax.config.experiment import Loss, Transform
 
 MAX_STEPS_PER_CALL = 512
 
@@ -23,24 +27,35 @@ Metrics = dict[str, Array]
 
 @dataclass(frozen=True)
 class Recipe:
-    """What is fixed at compile time. The seed is not, so that seeds share a compilation."""
+    """What is fixed at compile time. The seed and the rate are not, so sweeps share a program.
 
-    model: Network
+    `rule` takes the place of the one that `optimizer` names.
+    """
+
+    model: nn.Module = field(hash=False)
     augmentation: Augmentation
     optimizer: OptimizerConfig
     steps: int
     batch_size: int
     examples: int
+    classes: int
     label_smoothing: float
     freeze_backbone: bool
+    rule: optax.GradientTransformation | None = field(hash=False)
+    loss: "Loss" = field(hash=False)
+    transforms: "tuple[Transform, ...]" = field(hash=False)
 
     @property
     def steps_per_epoch(self) -> int:
         """An epoch leaves out the remainder of its shuffle, so each leaves out other images."""
         return self.examples // self.batch_size
 
-    def update_rule(self) -> optax.GradientTransformation:
-        return make_optimizer(self.optimizer, self.steps, self.freeze_backbone)
+    def update_rule(self, rate: float | Array) -> optax.GradientTransformation:
+        rule = self.rule or named_rule(self.optimizer, self.schedule(rate))
+        return wrapped(rule, self.optimizer, self.freeze_backbone)
+
+    def schedule(self, rate: float | Array) -> optax.Schedule:
+        return make_schedule(self.optimizer, self.steps, rate)
 
 
 class Batch(NamedTuple):
@@ -52,7 +67,7 @@ class Batch(NamedTuple):
 
 
 def initial_state(recipe: Recipe, variables: Variables, seed: int) -> TrainState:
-    optimizer = recipe.update_rule().init(variables["params"])
+    optimizer = recipe.update_rule(1.0).init(variables["params"])
     average = variables if recipe.optimizer.average_fraction else None
     return TrainState(jnp.int32(0), jnp.int32(seed), variables, optimizer, average)
 
@@ -66,33 +81,58 @@ def augmented(recipe: Recipe, seed: Array | int, step: Array | int, batch: Batch
     return recipe.augmentation(_key(seed, 2, step), jnp.asarray(batch.images), alternating)
 
 
+def prepared(recipe: Recipe, state: TrainState, batch: Batch) -> tuple[Array, Array]:
+    """The network's input, and a probability of each class for each image."""
+    images = augmented(recipe, state.seed, state.step, batch)
+    targets = optax.smooth_labels(
+        jax.nn.one_hot(batch.labels, recipe.classes), recipe.label_smoothing
+    )
+    for number, transform in enumerate(recipe.transforms):
+        images, targets = transform(_key(state.seed, 4 + number, state.step), images, targets)
+    return images, targets
+
+
+def model_key(state: TrainState) -> Array:
+    return _key(state.seed, 3, state.step)
+
+
+def random_streams(key: Array) -> dict[str, Array]:
+    """Flax draws from "params" for any stream that is not given."""
+    return dict(zip(("params", "dropout"), jax.random.split(key), strict=True))
+
+
+def forward(
+    model: nn.Module, variables: Variables, images: Images, key: Array, **options: bool
+) -> tuple[Logits, Variables]:
+    """In training mode. Also gives the new values of all but the parameters."""
+    mutable = [name for name in variables if name != "params"]
+    keywords: dict[str, Any] = mode_arguments(model, True) | options
+    return model.apply(variables, images, **keywords, rngs=random_streams(key), mutable=mutable)
+
+
 def loss_gradient(
     recipe: Recipe, state: TrainState, batch: Batch
 ) -> tuple[optax.Updates, tuple[Variables, Metrics]]:
     """The gradient, with the new BatchNorm statistics and the batch's metrics."""
-    images = augmented(recipe, state.seed, state.step, batch)
-    targets = jax.nn.one_hot(batch.labels, recipe.model.num_classes)
-    targets = optax.smooth_labels(targets, recipe.label_smoothing)
+    images, targets = prepared(recipe, state, batch)
+    options = {"freeze_backbone": True} if recipe.freeze_backbone else {}
 
-    def objective(params: optax.Params) -> tuple[Array, tuple[Variables, Metrics]]:
-        logits, statistics = recipe.model.apply(
-            {**state.variables, "params": params},
-            images,
-            train=True,
-            freeze_backbone=recipe.freeze_backbone,
-            mutable="batch_stats",
-        )
-        loss = optax.softmax_cross_entropy(logits, targets).mean()
-        accuracy = (logits.argmax(-1) == batch.labels).mean()
+    def objective(params: Any) -> tuple[Array, tuple[Variables, Metrics]]:
+        variables = {**state.variables, "params": params}
+        logits, statistics = forward(recipe.model, variables, images, model_key(state), **options)
+        loss = recipe.loss(logits.astype(jnp.float32), targets).mean()
+        accuracy = (logits.argmax(-1) == targets.argmax(-1)).mean()
         return loss, (dict(statistics), {"loss": loss, "accuracy": accuracy})
 
     return jax.grad(objective, has_aux=True)(state.variables["params"])
 
 
-def train_step(recipe: Recipe, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+def train_step(
+    recipe: Recipe, state: TrainState, batch: Batch, rate: float | Array
+) -> tuple[TrainState, Metrics]:
     gradient, (statistics, metrics) = loss_gradient(recipe, state, batch)
     params = state.variables["params"]
-    updates, optimizer = recipe.update_rule().update(gradient, state.optimizer, params)
+    updates, optimizer = recipe.update_rule(rate).update(gradient, state.optimizer, params)
     variables = {"params": optax.apply_updates(params, updates), **statistics}
     average = state.average
     if average is not None:
@@ -100,8 +140,9 @@ def train_step(recipe: Recipe, state: TrainState, batch: Batch) -> tuple[TrainSt
         memory = max(recipe.optimizer.average_fraction * recipe.steps, 1)
         share = 1 / jnp.minimum(state.step + 1, memory)
         average = optax.incremental_update(variables, average, share)
-    rate = make_schedule(recipe.optimizer, recipe.steps)(state.step)
-    metrics["learning_rate"] = jnp.asarray(rate, jnp.float32)
+    if recipe.rule is None:
+        update = state.step // recipe.optimizer.accumulate
+        metrics["learning_rate"] = jnp.asarray(recipe.schedule(rate)(update), jnp.float32)
     return TrainState(state.step + 1, state.seed, variables, optimizer, average), metrics
 
 
@@ -111,6 +152,7 @@ def train_steps(
     state: TrainState,
     images: Array,
     labels: Array,
+    rate: Array,
     count: Array,
 ) -> tuple[TrainState, Metrics]:
     """Take `count` steps, all in one epoch, on a training split that is on the device.
@@ -124,10 +166,10 @@ def train_steps(
         start = state.step % recipe.steps_per_epoch * recipe.batch_size
         rows = lax.dynamic_slice_in_dim(order, start, recipe.batch_size)
         rows = lax.with_sharding_constraint(rows, sharding)
-        state, metrics = train_step(recipe, state, Batch(images[rows], labels[rows], rows))
+        state, metrics = train_step(recipe, state, Batch(images[rows], labels[rows], rows), rate)
         return state, {name: history[name].at[index].set(metrics[name]) for name in history}
 
-    names = ("loss", "accuracy", "learning_rate")
+    names = ["loss", "accuracy", *["learning_rate"] * (recipe.rule is None)]
     history = {name: jnp.zeros(MAX_STEPS_PER_CALL, jnp.float32) for name in names}
     return lax.fori_loop(0, count, advance, (state, history))
 

@@ -4,6 +4,7 @@ import math
 import statistics
 from dataclasses import dataclass, field
 
+from fcm_jax.training.callbacks import period_of
 from fcm_jax.training.plan import Plan
 from fcm_jax.training.steps import MAX_STEPS_PER_CALL, Recipe
 
@@ -21,25 +22,39 @@ class Timetable:
     checkpoint: int | None
     evaluation: int | None
     gradients: int | None
+    keep: int | None
+    callbacks: tuple[int, ...]
 
     def steps_until_due(self, step: int) -> int:
-        periods = self.steps, self.epoch, self.checkpoint, self.evaluation, self.gradients
-        return min(period - step % period for period in periods if period)
+        periods = (
+            self.steps,
+            self.epoch,
+            self.checkpoint,
+            self.evaluation,
+            self.gradients,
+            self.keep,
+        )
+        return min(period - step % period for period in (*periods, *self.callbacks) if period)
 
     def is_due(self, period: int | None, step: int) -> bool:
         return period is not None and (step % period == 0 or step == self.steps)
 
     def checkpoint_is_due(self, step: int, unsaved_seconds: float) -> bool:
         overdue = self.checkpoint is None and unsaved_seconds >= SECONDS_BETWEEN_CHECKPOINTS
-        return overdue or self.is_due(self.checkpoint or self.steps, step)
+        return (
+            overdue
+            or self.is_due(self.keep, step)
+            or self.is_due(self.checkpoint or self.steps, step)
+        )
 
 
 def make_timetable(plan: Plan, recipe: Recipe) -> Timetable:
     config, evaluation = plan.config, plan.config.eval_every
     if evaluation is None and plan.dataset.validation is not None:
         evaluation = math.ceil(recipe.steps / VALIDATIONS_PER_RUN)
-    periods = config.checkpoint_every, evaluation, config.log_gradients_every
-    return Timetable(recipe.steps, recipe.steps_per_epoch, *periods)
+    periods = config.checkpoint_every, evaluation, config.log_gradients_every, config.keep_every
+    callbacks = tuple(map(period_of, plan.experiment.callbacks))
+    return Timetable(recipe.steps, recipe.steps_per_epoch, *periods, callbacks)
 
 
 @dataclass
