@@ -34,6 +34,8 @@ class Options:
     turn_seconds: float = 3
     """About how long each contender runs in each round: the length of a trainer's call."""
     gpu: bool = shutil.which("nvidia-smi") is not None
+    cold: bool = True
+    """Start without compiled kernels, ours or PyTorch's."""
     short: bool = False
     """Compile the contenders side by side, against a deadline."""
 
@@ -56,7 +58,7 @@ def measure(job: Job, names: list[str], options: Options) -> Table:
 
     try:
         for name in names:
-            workers.append(Worker(name, job))
+            workers.append(Worker(name, job, options.cold))
             if not options.short:
                 await_setup(workers[-1])
         for worker in workers if options.short else ():

@@ -33,7 +33,7 @@ def contenders(train: bool, gpu: bool) -> list[str]:
 
 
 class Worker:
-    def __init__(self, name: str, job: Job) -> None:
+    def __init__(self, name: str, job: Job, cold: bool) -> None:
         self.name = name
         environment = {
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
@@ -43,7 +43,7 @@ class Worker:
             environment["GLIBC_TUNABLES"] = PEERS_ALLOCATOR
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, name, job))
+        self._process = context.Process(target=_serve, args=(theirs, name, job, cold))
         with mock.patch.dict(os.environ, environment):
             self._process.start()
         theirs.close()
@@ -63,9 +63,10 @@ class Worker:
         self._process.join()
 
 
-def _serve(pipe: Connection, name: str, job: Job) -> None:
+def _serve(pipe: Connection, name: str, job: Job, cold: bool) -> None:
     with tempfile.TemporaryDirectory() as cold_cache:
-        os.environ["FCM_JAX_CACHE"] = os.environ["TORCHINDUCTOR_CACHE_DIR"] = cold_cache
+        if cold:
+            os.environ["FCM_JAX_CACHE"] = os.environ["TORCHINDUCTOR_CACHE_DIR"] = cold_cache
         os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
         start = time.perf_counter()
         run = _build(name, job)

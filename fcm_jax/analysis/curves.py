@@ -44,7 +44,7 @@ def draw(axes: Axes, line: Curve, colour: str, dashes: str = "-", dots: bool = T
             depth, mean, low, high = (part[chosen] for part in line[:4])
             style = {"marker": "o" if dots else "", "ms": 3.5, "mfc": face, "mew": 0.9, "lw": 1.1}
             axes.plot(depth, mean, color=colour, ls=dashes, **style)  # type: ignore[arg-type]
-            axes.fill_between(depth, low, high, color=colour, alpha=0.2, lw=0)
+            axes.fill_between(depth, low, high, low != 0, color=colour, alpha=0.2, lw=0)
 
 
 def stage_boundaries(names: list[str]) -> list[float]:

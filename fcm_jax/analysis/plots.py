@@ -146,8 +146,8 @@ def lesions(tables: Tables) -> Figure:
     """From `lesions`. The bars are 95% intervals (Wilson's) for the sampling of the images."""
     groups = [
         (name, kind, rows, np.mean([r["accuracy"] for r in table if r["removed"] == "nothing"]))
+        for kind in ("unit", "tap", "stage")
         for name, table in tables.items()
-        for kind in ("tap", "stage", "unit")
         if (rows := [row for row in table if row["removed"] == kind])
     ]
     figure, panels = new_panels(len(groups), min(len(groups), 3), sharey=True, width=4)
