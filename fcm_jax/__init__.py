@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from fcm_jax._io.lazy import submodule
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from fcm_jax import analysis, config, data, models, training  # noqa: F401

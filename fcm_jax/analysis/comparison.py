@@ -14,10 +14,24 @@ from fcm_jax.models.types import Images, Variables
 
 
 def matched_networks(model: Network) -> dict[str, ResNet]:
-    """The "plain", "residual" and "fcm" networks of `model`'s depth, widths and strides.
+    """Make the plain, residual and FCM networks of a model's depth, widths and strides.
 
     Initialised from one key, they start with the same conv kernels. The plain one has He's units,
     because the FCM paper's have only one ReLU in two layers and were never meant to stand alone.
+
+    Args:
+        model: One of our ResNets.
+
+    Returns:
+        The three networks, under "plain", "residual" and "fcm".
+
+    Raises:
+        InputError: If `model` is another kind of network.
+
+    Examples:
+        >>> from fcm_jax.models import create_model
+        >>> [model.head for model in matched_networks(create_model("fcm_resnet56")).values()]
+        ['last', 'last', 'fcm']
     """
     if not isinstance(model, ResNet):
         raise InputError(f"{type(model).__name__} is not built on the ResNet backbone")

@@ -28,10 +28,30 @@ OFFSET = "offset"
 
 
 def tap_shares(model: nn.Module, variables: Variables, images: Images) -> Table:
-    """Each tap's share of how the logits vary over `images`. The shares add up to 1.
+    """Measure each tap's share of how the logits vary over `images`, in inference mode.
 
-    The logits are a sum of one term per tap. A share is the covariance of a term with the logits,
-    over their variance, so it is negative for a tap that pulls against the rest.
+    The logits are a sum of one term for each tap. A share is the covariance of a term with the
+    logits, over their variance. The shares add up to 1, and one that pulls against the rest is
+    negative.
+
+    Args:
+        model: Any linen module that ends in an `FCMHead`, such as one from `with_fcm_head`.
+        variables: Its variables. For an untrained network, `calibrate` them first.
+        images: The model's float input.
+
+    Returns:
+        A dict for each tap, with its `depth`, its name as `tap`, and its `share`.
+
+    Raises:
+        InputError: If the model has no such head, or there is only one image.
+
+    Examples:
+        >>> from fcm_jax.models import create_model
+        >>> model = create_model("fcm_resnet20", units=(1,), widths=(4,))
+        >>> images = jax.random.normal(jax.random.key(0), (4, 8, 8, 3))
+        >>> variables = model.init(jax.random.key(1), images, train=False)
+        >>> [row["tap"] for row in tap_shares(model, variables, images)]
+        ['stem', 'stage1_unit1.layer1', 'stage1_unit1.layer2', 'output']
     """
     if len(images) < 2:
         raise InputError("tap_shares needs at least two images, as it measures how logits vary")
@@ -46,10 +66,32 @@ def tap_shares(model: nn.Module, variables: Variables, images: Images) -> Table:
 
 
 def lesions(model: nn.Module, variables: Variables, images: Images, labels: Labels) -> Table:
-    """Accuracy when intact, and without one tap, one stage's taps, or one unit (Veit et al. 2016).
+    """Measure the accuracy when intact, and without one tap, one stage's taps, or one unit.
 
-    Removing a tap also removes its mean, which biases every answer the same way.
+    Removing units follows [Veit et al. (2016)](https://arxiv.org/abs/1605.06431), and applies to
+    our ResNets. Removing a tap also removes its mean, which biases every answer the same way.
     `recentred_accuracy` puts the mean logits back, and so shows what information was lost.
+
+    Args:
+        model: Any linen module that ends in an `FCMHead`.
+        variables: Its variables.
+        images: The model's float input.
+        labels: A class number for each image.
+
+    Returns:
+        A dict for each lesion: what was `removed`, its `name`, the two accuracies as fractions,
+        and the number of `examples`.
+
+    Raises:
+        InputError: If the labels do not fit, or the model has no such head.
+
+    Examples:
+        >>> from fcm_jax.models import create_model
+        >>> model = create_model("fcm_resnet20", units=(1,), widths=(4,))
+        >>> images = jax.random.normal(jax.random.key(0), (4, 8, 8, 3))
+        >>> variables = model.init(jax.random.key(1), images, train=False)
+        >>> [row["removed"] for row in lesions(model, variables, images, jnp.arange(4))]
+        ['nothing', 'tap', 'tap', 'tap', 'tap', 'stage', 'unit']
     """
     labels = checked_labels(
         labels, len(images), Subject(model, False).classes(variables, images[:2])

@@ -21,7 +21,7 @@ class ModelConfig(Settings):
     head: Head | None = None
     """Pool every conv layer, do so with shared projections, or pool only the last unit."""
     head_norm: bool | None = None
-    """BatchNorm on the pooled vector. False gives the FCM head exactly as printed."""
+    """BatchNorm on the pooled vector. The FCM paper has none."""
     units: tuple[int, ...] | None = None
     """Residual units in each stage."""
     widths: tuple[int, ...] | None = None

@@ -178,9 +178,25 @@ class Dataset:
         test_fraction: float = 0.2,
         seed: int = 0,
     ) -> Self:
-        """From (images, labels) pairs: uint8 NHWC or NHW images, and class numbers from 0.
+        """Make a data set of arrays.
 
-        Without `test`, about `test_fraction` of `train` is held out, chosen by content.
+        Args:
+            train: uint8 images of shape (N, H, W, C) or (N, H, W), and class numbers from 0.
+            test: Likewise. Without it, part of `train` is held out, chosen by content.
+            class_names: By default, the numbers.
+            test_fraction: About how much is held out.
+            seed: Picks another such part.
+
+        Returns:
+            A data set for `fcm_jax.train`.
+
+        Raises:
+            InputError: If the images have another type or shape, or the labels do not fit.
+
+        Examples:
+            >>> images = np.arange(40, dtype=np.uint8).reshape(10, 2, 2)
+            >>> Dataset.from_arrays((images, np.arange(10) % 2)).class_names
+            ('0', '1')
         """
         training = _as_split("train", *train)
         names = _numbered(training.labels) if class_names is None else tuple(map(str, class_names))

@@ -16,9 +16,22 @@ BENCHMARKS = ("mnist", "cifar10", "cifar100")
 
 
 def load_dataset(config: DataConfig | str, decoding: Decoding = DEFAULT_DECODING) -> Dataset:
-    """The splits that `config` describes. A name stands for that source with its defaults.
+    """Load the splits of a data set, and download it first if need be.
 
-    `decoding` is that of a trained model, to read the data as the model did.
+    Args:
+        config: A `DataConfig`, or a source's name for that source with its defaults.
+        decoding: That of a trained model, to read the files as the model did.
+
+    Returns:
+        uint8 images with their labels and class names.
+
+    Raises:
+        InputError: If the files are missing, damaged or laid out ambiguously.
+        FcmError: If a download fails.
+
+    Examples:
+        >>> load_dataset("digits").test.images.shape
+        (359, 8, 8, 1)
     """
     if isinstance(config, str):
         config = DataConfig(config)

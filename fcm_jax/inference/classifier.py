@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import flax.linen as nn
 import jax
@@ -26,8 +26,11 @@ from fcm_jax.runs.card import Card
 from fcm_jax.runtime import devices
 from fcm_jax.runtime.parallel import in_groups, thread_map
 
+OneImage: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | np.ndarray | jax.Array
+AnyImages: TypeAlias = OneImage | Iterable[OneImage] | LazyImages
+
 PIXELS_PER_BATCH = 128 * 32 * 32
-MIN_FULL_BATCH = 16
+MIN_FULL_BATCH = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,16 +58,30 @@ class Classifier:
     def class_names(self) -> list[str]:
         return list(self.card.class_names)
 
-    def predict(self, images: Any) -> np.ndarray:
-        """Probabilities: of shape (classes,) for one image, and (N, classes) for many.
+    def predict(self, images: AnyImages) -> np.ndarray:
+        """Give each class's probability. Each image is fitted just as the training images were.
 
-        One image is a path, a PIL image, or a uint8 array of shape (H, W) or (H, W, C), where C is
-        1, 3 or 4. Many are a list of those, of any sizes, or an array of shape (N, H, W, C) or
-        (N, H, W). Each is fitted to the network just as the training images were.
+        Args:
+            images: One image is a path, a PIL image, or a uint8 array of shape (H, W) or (H, W, C),
+                where C is 1, 3 or 4. Many are a list of those, of any sizes, or an array of shape
+                (N, H, W, C) or (N, H, W).
+
+        Returns:
+            An array of shape (classes,) for one image, and (N, classes) for many.
+
+        Raises:
+            InputError: If a file cannot be read, or an array has another type or shape.
+
+        Examples:
+            >>> stroke = np.zeros((28, 28), np.uint8)
+            >>> stroke[4:24, 13:16] = 255
+            >>> int(load("mnist_fcm56").predict(stroke).argmax())
+            1
         """
         return softmax(self.logits(images), axis=-1)
 
     def logits(self, images: Any) -> np.ndarray:
+        """`predict`, before the softmax."""
         if self._is_one_image(images):
             return self.logits([images])[0]
         none = np.empty((0, len(self.class_names)), np.float32)

@@ -119,9 +119,24 @@ class Evaluation:
 
 
 def evaluate(classifier: Classifier, split: Split) -> Evaluation:
-    """Score the images that the classifier has not learned from.
+    """Score a classifier on labelled images, leaving out those that it was trained on.
 
-    `split.labels` index the classifier's `class_names`.
+    Args:
+        classifier: From `fcm_jax.load`.
+        split: Such as `dataset.test`. Its labels index the classifier's `class_names`.
+
+    Returns:
+        The scores, with tables and figures on demand.
+
+    Raises:
+        InputError: If the labels do not fit, or the classifier has learned every image.
+
+    Examples:
+        >>> import fcm_jax
+        >>> strokes = np.zeros((2, 28, 28, 1), np.uint8)
+        >>> strokes[:, 4:24, 13:16] = 255
+        >>> evaluate(fcm_jax.load("mnist_fcm56"), Split(strokes, np.array([1, 7]))).score.top1
+        0.5
     """
     names = classifier.class_names
     if not len(split) or len(split.images) != len(split):

@@ -18,10 +18,24 @@ ONNX_TOLERANCE = 1e-3
 
 
 def export(classifier: Classifier, format: str, path: str | Path) -> None:
-    """Write "safetensors", "onnx" or "stablehlo".
+    """Write a classifier to a file.
 
-    The last two map uint8 images of shape (batch, *preprocessing.image_shape) to probabilities.
-    A file at `path` is replaced only if it is an earlier export in the same format.
+    Args:
+        classifier: From `fcm_jax.load`.
+        format: "safetensors" holds the weights. "onnx" and "stablehlo" hold a program from uint8
+            images of shape (batch, *preprocessing.image_shape) to probabilities.
+        path: The file. One that exists is replaced only if it is an earlier export in that format.
+
+    Raises:
+        InputError: If the format is unknown, or `path` holds something else.
+        FcmError: If the `onnx` extra is missing, or its result is wrong.
+
+    Examples:
+        >>> import fcm_jax, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     export(fcm_jax.load("mnist_fcm56"), "safetensors", f"{folder}/weights")
+        ...     fcm_jax.load(f"{folder}/weights")
+        Classifier(fcm_resnet56, 10 classes)
     """
     path = Path(path).expanduser()
     if path.is_dir():

@@ -48,15 +48,35 @@ _MODELS: dict[str, partial[Any]] = {
 
 
 def list_models() -> list[str]:
-    """The names that `create_model` takes."""
+    """Give the names that `create_model` takes.
+
+    Examples:
+        >>> list_models()[:2]
+        ['fcm_resnet20', 'fcm_resnet32']
+    """
     return list(_MODELS)
 
 
 def create_model(name: str, *, num_classes: int = 10, **fields: Any) -> Network:
-    """Build the named network. Keywords override its fields; see `Network` and `ResNet`.
+    """Build a network by name.
 
-    >>> create_model("fcm_resnet56", num_classes=100, head="last").units
-    (9, 9, 9)
+    The `fcm_` networks are those of Li and Zhang (2020), and `resnet` and `plain` those of
+    [He et al. (2016)](https://arxiv.org/abs/1512.03385).
+
+    Args:
+        name: One of `list_models()`.
+        num_classes: The number of logits.
+        **fields: Other values for its fields; see `Network` and `ResNet`.
+
+    Returns:
+        A linen module that is called as `model(images, train=...)`.
+
+    Raises:
+        ValueError: If the name, a field or a field's value is unknown.
+
+    Examples:
+        >>> create_model("fcm_resnet56", num_classes=100, head="last").units
+        (9, 9, 9)
     """
     if name not in _MODELS:
         nearest = difflib.get_close_matches(name.lower(), _MODELS) or list_models()

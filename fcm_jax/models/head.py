@@ -9,6 +9,7 @@ from jax import Array
 
 from fcm_jax.models.initializers import lecun_normal
 from fcm_jax.models.layers import BatchNorm
+from fcm_jax.models.types import Logits, Pooled, Projection
 from fcm_jax.ops.reference import pool
 
 
@@ -26,25 +27,32 @@ class Tap:
     stride: int = struct.field(pytree_node=False, default=1)
 
 
-def contribution(tap: Tap, projections: Mapping[str, Array]) -> Array:
+def contribution(tap: Tap, projections: Mapping[str, Projection]) -> Pooled:
     """One tap's term of `aggregate`, of shape (batch, width)."""
     pooled = pool(tap.value, tap.stride)
     return pooled @ projections[tap.name] if tap.name in projections else pooled
 
 
-def aggregate(taps: Sequence[Tap], projections: Mapping[str, Array]) -> Array:
-    """The average pool of the paper's equations 6 to 8, of shape (batch, width).
+def aggregate(taps: Sequence[Tap], projections: Mapping[str, Projection]) -> Pooled:
+    """Compute the FCM paper's average pool over all taps.
 
     The paper adds the taps, each unchanged or through a strided 1x1 conv, and pools the sum.
     Both steps are linear, so pooling first gives the same result for a fraction of the work:
 
         mean(Σ conv1x1(xᵢ, Wᵢ, stride sᵢ)) = Σ mean(xᵢ[:, ::sᵢ, ::sᵢ]) @ Wᵢ
 
-    `projections` maps a tap's name to its (channels, width) matrix. Other taps pass unchanged.
+    Args:
+        taps: The activations to add.
+        projections: A matrix for each tap that needs one, by name. Other taps pass unchanged.
 
-    >>> taps = [Tap("early", jnp.ones((1, 4, 4, 1)), stride=2), Tap("late", jnp.ones((1, 2, 2, 2)))]
-    >>> aggregate(taps, {"early": jnp.array([[10.0, 20.0]])}).tolist()
-    [[11.0, 21.0]]
+    Returns:
+        The pooled sum.
+
+    Examples:
+        >>> early, late = jnp.ones((1, 4, 4, 1)), jnp.ones((1, 2, 2, 2))
+        >>> taps = [Tap("early", early, stride=2), Tap("late", late)]
+        >>> aggregate(taps, {"early": jnp.array([[10.0, 20.0]])}).tolist()
+        [[11.0, 21.0]]
     """
     terms = [pool(tap.value, tap.stride) for tap in taps if tap.name not in projections]
     if projected := [tap for tap in taps if tap.name in projections]:
@@ -88,6 +96,15 @@ class FCMHead(nn.Module):
         lean: Average every pixel of each tap, and share one projection among the taps of a width.
         gated: Multiply each tap but the last by a learned scalar that starts at zero, so that
             training starts from the features of a pretrained backbone.
+
+    Raises:
+        ValueError: When called, if two taps share a name or a stride does not fit the shapes.
+
+    Examples:
+        >>> import jax
+        >>> taps = [Tap("early", jnp.ones((2, 8, 8, 4)), 2), Tap("late", jnp.ones((2, 4, 4, 6)))]
+        >>> FCMHead(10).init_with_output(jax.random.key(0), taps, train=False)[0].shape
+        (2, 10)
     """
 
     num_classes: int
@@ -95,7 +112,7 @@ class FCMHead(nn.Module):
     lean: bool = False
     gated: bool = False
 
-    def __call__(self, taps: Sequence[Tap], *, train: bool) -> Array:
+    def __call__(self, taps: Sequence[Tap], *, train: bool) -> Logits:
         check_taps(taps, strided=not self.lean)
         return self.classify(aggregate(*self.connect(taps)), train=train)
 
@@ -124,6 +141,6 @@ class FCMHead(nn.Module):
         self.pool_norm = BatchNorm()
         self.classifier = nn.Dense(self.num_classes)
 
-    def classify(self, pooled: Array, *, train: bool) -> Array:
+    def classify(self, pooled: Pooled, *, train: bool) -> Logits:
         """Logits from the result of `aggregate`."""
         return self.classifier(self.pool_norm(pooled, train=train) if self.norm else pooled)

@@ -25,10 +25,23 @@ _AXES = {4: (2, 3, 1, 0), 2: (1, 0)}
 
 
 def from_torch(model: Network, state_dict: Mapping[str, Any]) -> dict[str, Any]:
-    """Variables for a ResNet of He's units, from torchvision, timm or CIFAR-style names.
+    """Convert a PyTorch ResNet's weights, with torchvision, timm or CIFAR-style names.
 
-    Values may be arrays or tensors. Every entry that is missing, extra or of the wrong shape is
-    named in one `ValueError`.
+    Args:
+        model: A ResNet of He's units, such as "resnet20" or "resnet50".
+        state_dict: Arrays or tensors by name, with or without a "module." prefix.
+
+    Returns:
+        The variables for `model`.
+
+    Raises:
+        ValueError: Naming every entry that is missing, extra or of the wrong shape.
+
+    Examples:
+        >>> from fcm_jax.models import create_model
+        >>> from_torch(create_model("resnet20"), {})  # doctest: +ELLIPSIS
+        Traceback (most recent call last):
+        ValueError: ...missing: conv1.weight...
     """
     if not isinstance(model, ResNet) or model.unit != "he":
         raise ValueError("from_torch loads ResNets with He's units, such as resnet20 or resnet50")

@@ -23,7 +23,19 @@ _plain = jax.make_user_context(default_value=False)
 
 
 def plain_convolutions() -> AbstractContextManager[None]:
-    """A context in which models trace to `lax.conv_general_dilated`, for tools that read jaxprs."""
+    """Make models trace to `lax.conv_general_dilated`, for tools that read jaxprs.
+
+    Returns:
+        A context manager.
+
+    Examples:
+        >>> from fcm_jax.models import create_model
+        >>> model, images = create_model("resnet20"), jnp.ones((1, 8, 8, 3))
+        >>> with plain_convolutions():
+        ...     program = jax.make_jaxpr(lambda key: model.init(key, images, train=False))
+        ...     "conv_general_dilated" in str(program(jax.random.key(0)))
+        True
+    """
     return _plain(True)
 
 

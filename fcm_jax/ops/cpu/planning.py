@@ -10,7 +10,7 @@ from fcm_jax.ops.reference import POOL_SIZE, POOL_STRIDE, Layer, Window
 MAX_TASKS = 32
 MIN_TILES, MAX_TILES = 16, 64
 MIN_PIXELS = 64
-TASK_MULTIPLICATIONS = 2**23
+TASK_MULTIPLICATIONS = 2**20
 """Waking a thread for less work than this does not pay."""
 TASK_FLOATS = 2**17
 """The same, for kernels that only move memory."""
