@@ -1,7 +1,6 @@
 site_name: fcm-jax
 theme:
-  name: material
-  font: false
+  name: readthedocs
 nav:
   - index.md
   - first-steps.md
@@ -19,9 +18,6 @@ nav:
 validation:
   omitted_files: warn
   anchors: warn
-markdown_extensions:
-  - pymdownx.highlight
-  - pymdownx.superfences
 plugins:
   - search
   - mkdocstrings:
