@@ -166,7 +166,7 @@ def loss_of(model):
     return jax.grad(loss, has_aux=True)
 
 
-@pytest.mark.parametrize("way", ["pmap", "shard_map", "explicit mesh"])
+@pytest.mark.parametrize("way", ["pmap", "shard_map", "explicit mesh", "automatic mesh"])
 @pytest.mark.parametrize(
     "fields", [{}, {"unit": "preact", "shortcut": "projection", "stem": "imagenet", "remat": True}]
 )
@@ -176,6 +176,8 @@ def test_batchnorm_uses_the_whole_batch_on_several_devices(way, fields):
     arguments = variables["params"], variables["batch_stats"]
     expected = jax.jit(loss_of(model))(*arguments, images, LABELS)
     mesh = jax.make_mesh((2,), ("batch",))
+    if way == "automatic mesh":
+        mesh = jax.sharding.Mesh(mesh.devices[:, None], ("batch", "model"))
 
     def on_each(images, labels):
         named = tiny_model(**fields, axis_name="batch")

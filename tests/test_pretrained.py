@@ -11,7 +11,7 @@ import fcm_jax
 from fcm_jax import Config, Dataset
 from fcm_jax.config import DataConfig
 from fcm_jax.errors import InputError
-from fcm_jax.inference.loading import SHIPPED, load_trained
+from fcm_jax.inference.loading import SHIPPED, find_trained
 from fcm_jax.models import create_model, from_torch
 from fcm_jax.runs.weights import Trained, write_weights
 from fcm_jax.training.plan import make_plan
@@ -77,7 +77,7 @@ def test_a_local_timm_file_brings_its_preprocessing(tmp_path):
 
 def test_a_hub_name_survives_being_a_windows_path(monkeypatch):
     monkeypatch.setattr("fcm_jax.inference.hub.download_weights", lambda name: name)
-    assert load_trained(PureWindowsPath("timm/resnet18.a1_in1k")) == "timm/resnet18.a1_in1k"
+    assert find_trained(PureWindowsPath("timm/resnet18.a1_in1k")) == "timm/resnet18.a1_in1k"
 
 
 def test_freezing_leaves_the_backbone_bit_identical(run, tmp_path):

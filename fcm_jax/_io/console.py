@@ -25,6 +25,7 @@ SECONDS_BETWEEN_LINES = 10
 
 
 LOGGER = logging.getLogger("fcm_jax")
+_command_lines: list[None] = []
 
 
 def say(message: str) -> None:
@@ -37,17 +38,18 @@ def warn(message: str) -> None:
 
 @contextmanager
 def printing() -> Iterator[None]:
-    """Within it, the root logger's handlers get nothing, as the command line wants."""
-    LOGGER.propagate, before = False, LOGGER.propagate
+    """Within it, messages are printed whatever handlers there are, as the command line wants."""
+    _command_lines.append(None)
     try:
         yield
     finally:
-        LOGGER.propagate = before
+        _command_lines.pop()
 
 
 def _is_printed(level: int) -> bool:
     silenced = LOGGER.disabled or level < LOGGER.level or level <= LOGGER.manager.disable
-    return not silenced and not (LOGGER.hasHandlers() and LOGGER.isEnabledFor(level))
+    logged = not _command_lines and LOGGER.hasHandlers() and LOGGER.isEnabledFor(level)
+    return not (silenced or logged)
 
 
 def _report(level: int, line: str, file: TextIO, prefix: str = "") -> None:

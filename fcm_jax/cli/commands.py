@@ -52,7 +52,7 @@ def evaluate(arguments: Sequence[str]) -> None:
 
     run = given.run.expanduser()
     evaluation = evaluate_run(
-        run, _load(given), given.images, given.data_dir, given.skip_unreadable
+        run, given.images, given.data_dir, given.skip_unreadable, _load(given)
     )
     print(aligned(evaluation.per_class()), end="\n\n")
     summary = evaluation.summary()

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import AbstractMesh, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, PartitionSpec, use_abstract_mesh
 
 from fcm_jax.ops import reference
 from fcm_jax.ops.cpu import calls, planning
@@ -52,10 +52,10 @@ def _by_device(
     if devices == 1 or len(jax.tree.leaves(arguments)[0]) % devices:
         return function(lambda x: x, *arguments)
     on_each = functools.partial(function, lambda x: lax.psum(x, AXIS))
-    mesh = AbstractMesh((devices,), (AXIS,))
-    return jax.shard_map(on_each, mesh=mesh, in_specs=takes, out_specs=gives, check_vma=False)(
-        *arguments
-    )
+    mesh = AbstractMesh((devices,), (AXIS,), (AxisType.Auto,))
+    with use_abstract_mesh(mesh):  # In place of any that the user has set.
+        split = jax.shard_map(on_each, in_specs=takes, out_specs=gives, check_vma=False)
+        return split(*arguments)
 
 
 def _forward(layer: Layer, total: Total, inputs: Inputs) -> Results:
