@@ -1,6 +1,8 @@
 """Runs with a model, optimizer, loss, transform or callbacks of the user's own."""
 
 import shutil
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -246,3 +248,13 @@ def test_config_files_and_studies_take_own_code(tmp_path, monkeypatch, capsys):
     assert main(["evaluate", "one", "--config", "one.py"]) == 0
     assert main(["gradflow", "study", "--config", "one.py", "--seeds", "1", "--out", "flow"]) == 0
     assert "indirect_weight_grad_rms" in (tmp_path / "flow" / "history.csv").read_text()
+
+
+def test_another_process_recognises_the_same_code(tmp_path):
+    (tmp_path / "one.py").write_text(
+        FILE + "import optax\nmodel = with_fcm_head(Convs([4], remat=True), 10)\n"
+        "config = Experiment(Config(steps=2), model, optax.lion(0.01), lambda x, y: (x * y).sum(1))"
+    )
+    command = [sys.executable, ROOT / "main.py", "--config", "one.py"]
+    outputs = [subprocess.check_output(command, cwd=tmp_path, text=True) for _ in range(2)]
+    assert ["already finished" in output for output in outputs] == [False, True]

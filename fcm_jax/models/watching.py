@@ -15,6 +15,7 @@ from flax.traverse_util import flatten_dict
 from jax import Array, lax
 from jax.extend.core import get_opaque_trace_state
 
+from fcm_jax.errors import InputError
 from fcm_jax.models.layers import UNJOINED, ConvLayer, Joined
 from fcm_jax.models.types import Variables
 from fcm_jax.ops import reference
@@ -76,7 +77,7 @@ class Watch:
         """`sown` holds the variables that the forward pass gave back."""
         if not self.paths:
             what = "conv layer" if self._layers is None else f"layer that matches {self._layers!r}"
-            raise ValueError(
+            raise InputError(
                 f"the module calls no {what}. Pick others with `layers`, by class or by name. "
                 f"It calls: {', '.join(list(self._others)[:12]) or 'no submodule at all'}"
             )
@@ -125,7 +126,7 @@ class Watch:
         name += f"#{self._calls[name]}" if self._calls[name] > 1 else ""
         first, *rest = result if type(result) is tuple else (result,)
         if not isinstance(first, Array):
-            raise ValueError(f"layer {name} must return an array, not a {type(first).__name__}")
+            raise InputError(f"layer {name} must return an array, not a {type(first).__name__}")
         self._keep(module, name, output := self._change(name, first))
         return (output, *rest) if type(result) is tuple else output
 
@@ -136,7 +137,7 @@ class Watch:
         elif module.is_mutable_collection(COLLECTION):
             module.put_variable(COLLECTION, name, output)
         else:
-            raise ValueError(
+            raise InputError(
                 f"layer {name} runs inside a transformation such as nn.scan, which its output "
                 "cannot leave. With `layers`, pick modules outside it."
             )
