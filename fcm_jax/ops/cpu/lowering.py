@@ -8,15 +8,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import AbstractMesh, AxisType, PartitionSpec, use_abstract_mesh
+from jax.sharding import AbstractMesh, AxisType, PartitionSpec, get_abstract_mesh
 
 from fcm_jax.ops import reference
 from fcm_jax.ops.cpu import calls, planning
 from fcm_jax.ops.cpu.job import Plan
 from fcm_jax.ops.reference import Inputs, Layer, Results, Saved
 
-AXIS = "fcm_jax_batch"
-SPLIT, WHOLE = PartitionSpec(AXIS), PartitionSpec()
+SPLIT, WHOLE = "split by image", "whole on each device"
 INPUTS = Inputs._make([SPLIT, WHOLE, WHOLE, WHOLE, SPLIT])
 RESULTS = Results._make([SPLIT, SPLIT, SPLIT, SPLIT, SPLIT, WHOLE, WHOLE])
 SAVED = Saved._make([SPLIT, WHOLE, WHOLE, SPLIT, SPLIT, WHOLE, WHOLE])
@@ -51,11 +50,14 @@ def _by_device(
     arguments = jax.tree.map(reference.widened, arguments)
     if devices == 1 or len(jax.tree.leaves(arguments)[0]) % devices:
         return function(lambda x: x, *arguments)
-    on_each = functools.partial(function, lambda x: lax.psum(x, AXIS))
-    mesh = AbstractMesh((devices,), (AXIS,), (AxisType.Auto,))
-    with use_abstract_mesh(mesh):  # In place of any that the user has set.
-        split = jax.shard_map(on_each, in_specs=takes, out_specs=gives, check_vma=False)
-        return split(*arguments)
+    mesh = get_abstract_mesh()  # One that the user has set must be used.
+    if mesh.size != devices:
+        mesh = AbstractMesh((devices,), ("batch",), (AxisType.Auto,))
+    specs = {SPLIT: PartitionSpec(mesh.axis_names), WHOLE: PartitionSpec()}
+    takes, gives = jax.tree.map(specs.get, (takes, gives))
+    on_each = functools.partial(function, lambda x: lax.psum(x, mesh.axis_names))
+    split = jax.shard_map(on_each, mesh=mesh, in_specs=takes, out_specs=gives, check_vma=False)
+    return split(*arguments)
 
 
 def _forward(layer: Layer, total: Total, inputs: Inputs) -> Results:
