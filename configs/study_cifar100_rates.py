@@ -1,7 +1,8 @@
 """fcm-jax study --config configs/study_cifar100_rates.py --workdir runs/cifar100-rates
 
-Finds each head's learning rate on CIFAR-100, at depth 56 in He's layout. Every arm gets three rates
-and the same length. Read the validation column only.
+Finds each head's learning rate on CIFAR-100, at depth 56 in He's layout. Every arm gets the same
+search: three rates about a factor of 3 apart, and one more beyond the best for as long as the best
+is at an end. Read the validation column only.
 """
 
 from fcm_jax.config import Config, DataConfig, ModelConfig, Study
@@ -19,6 +20,7 @@ HEADS = {
     "momentum": {"baseline": ("last", True), "fcm": ("fcm", True), "lean": ("lean", True)},
 }
 RATES = {"adam": (0.003, 0.01, 0.03), "momentum": (0.05, 0.15, 0.45)}
+FURTHER_RATES = {("adam", "baseline"): (0.001,)}
 
 config = Study(
     arms={
@@ -29,8 +31,8 @@ config = Study(
             }
         )
         for optimizer, heads in HEADS.items()
-        for rate in RATES[optimizer]
         for name, (head, norm) in heads.items()
+        for rate in sorted(RATES[optimizer] + FURTHER_RATES.get((optimizer, name), ()))
     },
     seeds=(0,),
 )
