@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from fcm_jax.data import Dataset, load_dataset
     from fcm_jax.inference.classifier import Classifier, load
     from fcm_jax.inference.evaluation import evaluate
+    from fcm_jax.inference.explanation import explain
     from fcm_jax.inference.export import export
     from fcm_jax.runs.folder import RunFolder
     from fcm_jax.training import train
@@ -24,6 +25,7 @@ __all__ = [
     "Experiment",
     "RunFolder",
     "evaluate",
+    "explain",
     "export",
     "load",
     "load_config",
@@ -39,6 +41,7 @@ _HOMES = {
     "Experiment": "config",
     "RunFolder": "runs.folder",
     "evaluate": "inference.evaluation",
+    "explain": "inference.explanation",
     "export": "inference.export",
     "load": "inference.classifier",
     "load_config": "config",

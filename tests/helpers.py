@@ -1,4 +1,5 @@
 import os
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -103,6 +104,32 @@ def save_image(path, pixels, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     (pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)).save(path, **options)
     return path
+
+
+def linear_profile(space):
+    """A minimal ICC profile with sRGB's primaries and no gamma."""
+
+    def xyz(*values):
+        return b"XYZ " + bytes(4) + struct.pack(">3i", *(round(v * 65536) for v in values))
+
+    white, linear = xyz(0.9642, 1, 0.8249), b"curv" + bytes(8)
+    tags = {
+        b"wtpt": white,
+        b"desc": b"desc" + struct.pack(">II", 0, 12) + b"linear sRGB" + bytes(81),
+    }
+    if space == b"GRAY":
+        tags[b"kTRC"] = linear
+    else:
+        tags |= dict.fromkeys([b"rTRC", b"gTRC", b"bTRC"], linear)
+        tags[b"rXYZ"], tags[b"gXYZ"] = xyz(0.4361, 0.2225, 0.0139), xyz(0.3851, 0.7169, 0.0971)
+        tags[b"bXYZ"] = xyz(0.1431, 0.0606, 0.7141)
+    table, data = struct.pack(">I", len(tags)), b""
+    for name, content in tags.items():
+        table += name + struct.pack(">II", 132 + 12 * len(tags) + len(data), len(content))
+        data += content
+    header = struct.pack(">III", 128 + len(table + data), 0, 0x02100000) + b"mntr" + space + b"XYZ "
+    header += bytes(12) + b"acsp" + bytes(28) + white[8:]
+    return header.ljust(128, b"\0") + table + data
 
 
 def contents(folder):

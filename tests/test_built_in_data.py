@@ -1,10 +1,7 @@
 import gzip
-import hashlib
-import http.server
-import io
+import os
+import pickle
 import struct
-import tarfile
-import threading
 
 import numpy as np
 import pytest
@@ -13,80 +10,14 @@ from hypothesis import strategies as st
 
 from fcm_jax import load_dataset
 from fcm_jax.config import DataConfig
-from fcm_jax.data import built_in
-from fcm_jax.data.download import Remote
+from fcm_jax.data import built_in, foreign
 from fcm_jax.data.formats import read_cifar, read_idx
 from fcm_jax.data.preprocessing import channel_statistics
-from fcm_jax.errors import FcmError, InputError
+from fcm_jax.errors import InputError
 
 PIXELS = np.arange(24, dtype=np.uint8).reshape(2, 3, 4)
 IDX = struct.pack(">4I", 0x803, 2, 3, 4) + PIXELS.tobytes()
 RECORD = bytes([3, 42]) + bytes([10] * 1024 + [20] * 1024 + [30] * 1023 + [99])
-
-
-def cifar100_archive():
-    names = "\n".join(f"class_{number}" for number in range(100)).encode()
-    files = {"train.bin": RECORD * 5, "test.bin": RECORD, "fine_label_names.txt": names}
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w:gz") as tar:
-        for name, content in files.items():
-            member = tarfile.TarInfo(f"cifar-100-binary/{name}")
-            member.size = len(content)
-            tar.addfile(member, io.BytesIO(content))
-    return buffer.getvalue()
-
-
-ARCHIVE = cifar100_archive()
-
-
-@pytest.fixture
-def serve(monkeypatch):
-    """Points CIFAR-100 at a loopback server that answers with the given status and body."""
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    reply = {}
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_response(reply["status"])
-            self.send_header("Content-Length", reply["length"])
-            self.end_headers()
-            self.wfile.write(reply["body"])
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        url = f"http://127.0.0.1:{server.server_port}/cifar-100-binary.tar.gz"
-        remote = Remote(url, len(ARCHIVE), hashlib.sha256(ARCHIVE).hexdigest())
-        monkeypatch.setattr(built_in, "CIFAR100", built_in.CIFAR100._replace(archive=remote))
-        yield lambda status, body, length: reply.update(status=status, body=body, length=length)
-        server.shutdown()
-
-
-def test_download_unpack_and_reuse(serve, tmp_path, capsys):
-    serve(200, ARCHIVE, len(ARCHIVE))
-    dataset = load_dataset(DataConfig("cifar100", tmp_path))
-    assert dataset.class_names[dataset.train.labels[0]] == "class_42"
-    assert dataset.test.images[0, 0, 0].tolist() == [10, 20, 30]
-    assert dataset.test.images[0, 31, 31].tolist() == [10, 20, 99]
-    assert "Downloading cifar-100-binary.tar.gz" in capsys.readouterr().err
-    serve(500, b"", 0)
-    for folder in (tmp_path, tmp_path / "cifar100", tmp_path / "cifar100" / "cifar-100-binary"):
-        assert len(load_dataset(DataConfig("cifar100", folder)).train) == 5
-
-
-@pytest.mark.parametrize(
-    "reply",
-    [(404, b"gone", 4), (200, b"<html>Log in</html>", 19), (200, ARCHIVE[:99], len(ARCHIVE))],
-    ids=["not found", "error page", "truncated"],
-)
-def test_a_failed_download_leaves_nothing_and_says_what_to_do(serve, tmp_path, reply):
-    serve(*reply)
-    with pytest.raises(FcmError) as error:
-        load_dataset(DataConfig("cifar100", tmp_path))
-    target = tmp_path / "cifar100" / "cifar-100-binary.tar.gz"
-    assert f"save it as {target}" in str(error.value)
-    assert [path for path in tmp_path.rglob("*") if path.is_file()] == []
-    target.write_bytes(ARCHIVE)
-    assert len(load_dataset(DataConfig("cifar100", tmp_path)).test) == 1
 
 
 @pytest.fixture(scope="module")
@@ -177,3 +108,108 @@ def test_real_data_has_its_well_known_statistics(real_data, name, examples, mean
     dataset = load_dataset(DataConfig(name, real_data))
     assert (len(dataset.train), len(dataset.test)) == (examples, 10_000)
     np.testing.assert_allclose(channel_statistics(dataset.train), [mean, std], atol=6e-5)
+
+
+def python_2_pickle(planes, labels):
+    """As the official files are written: text as bytes, and NumPy 1's names."""
+
+    def text(content):
+        return b"T" + struct.pack("<i", len(content)) + content
+
+    dtype = (
+        b"cnumpy\ndtype\nU\x02u1K\x00K\x01\x87R(K\x03U\x01|NNN"
+        + b"J\xff\xff\xff\xff" * 2
+        + b"K\x00tb"
+    )
+    array = b"cnumpy.core.multiarray\n_reconstruct\ncnumpy\nndarray\nK\x00\x85U\x01b\x87R"
+    array += (
+        b"(K\x01K%cM\x00\x0c\x86" % len(planes) + dtype + b"\x89" + text(planes.tobytes()) + b"tb"
+    )
+    numbers = b"](" + b"".join(b"K%c" % label for label in labels) + b"e"
+    return b"\x80\x02}(" + text(b"data") + array + text(b"labels") + numbers + b"u."
+
+
+@pytest.fixture
+def offline(monkeypatch):
+    monkeypatch.setattr(built_in, "download", lambda *_: pytest.fail("it began a download"))
+
+
+@pytest.fixture
+def planes():
+    return np.random.default_rng(0).integers(0, 256, (6, 2, 3072), np.uint8)
+
+
+def write_python_cifar10(folder, planes):
+    folder.mkdir(parents=True)
+    for number, name in enumerate(foreign.CIFAR10.batches):
+        (folder / name).write_bytes(python_2_pickle(planes[number], [number, 9]))
+    (folder / "batches.meta").write_bytes(
+        pickle.dumps({b"label_names": [b"%d!" % n for n in range(10)]})
+    )
+    return folder
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        "data/cifar-10-batches-py",
+        "keras/datasets/cifar-10-batches-py",
+        "keras/datasets/cifar-10-batches-py-target/cifar-10-batches-py",
+    ],
+)
+def test_cifar10_from_torchvision_or_keras(place, planes, tmp_path, monkeypatch, offline):
+    folder = write_python_cifar10(tmp_path / place, planes)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("KERAS_HOME", str(tmp_path / "keras"))
+    monkeypatch.setenv("FCM_JAX_CACHE", str(tmp_path / "cache"))
+    for given_folder in (None, folder.parent, folder):
+        dataset = load_dataset(DataConfig("cifar10", given_folder))
+        assert dataset.train.labels.tolist() == [0, 9, 1, 9, 2, 9, 3, 9, 4, 9]
+        np.testing.assert_array_equal(
+            dataset.test.images.transpose(0, 3, 1, 2).ravel(), planes[5].ravel()
+        )
+        assert dataset.class_names[9] == "9!"
+
+
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+def test_cifar100_as_python_3_pickles_it(protocol, planes, tmp_path, offline):
+    batch = {"data": planes[0], "coarse_labels": [0, 1], "fine_labels": [99, 7]}
+    files = {
+        "train": batch,
+        "test": batch,
+        "meta": {"fine_label_names": list(map(str, range(100)))},
+    }
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(pickle.dumps(content, protocol))
+    train = load_dataset(DataConfig("cifar100", tmp_path)).train
+    assert train.labels.tolist() == [99, 7]
+    assert train.images[1, 0, 0].tolist() == planes[0, 1, ::1024].tolist()
+
+
+def test_a_pickle_runs_no_code_and_a_cut_one_is_named(planes, tmp_path, offline):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "sprung"),)
+
+    path = write_python_cifar10(tmp_path / "cifar-10-batches-py", planes) / "data_batch_2"
+    for content in (path.read_bytes()[:-99], pickle.dumps({"data": Trap()}), pickle.dumps([1])):
+        path.write_bytes(content)
+        with pytest.raises(InputError, match="data_batch_2 is damaged"):
+            load_dataset(DataConfig("cifar10", tmp_path))
+    assert not (tmp_path / "sprung").exists()
+
+
+def test_mnist_from_torchvision_or_keras(tmp_path, offline):
+    raw = tmp_path / "torch" / "MNIST" / "raw"
+    raw.mkdir(parents=True)
+    for split in ("train", "t10k"):
+        (raw / f"{split}-images-idx3-ubyte").write_bytes(IDX)
+        (raw / f"{split}-labels-idx1-ubyte").write_bytes(struct.pack(">2I2B", 0x801, 2, 7, 3))
+    labels = np.uint8([7, 3])
+    np.savez(tmp_path / "mnist.npz", x_train=PIXELS, y_train=labels, x_test=PIXELS, y_test=labels)
+    for folder in (tmp_path / "torch", tmp_path):
+        test = load_dataset(DataConfig("mnist", folder)).test
+        assert (test.images[..., 0].tolist(), test.labels.tolist()) == (PIXELS.tolist(), [7, 3])
+    np.savez(tmp_path / "mnist.npz", x_train=np.array([print], object))
+    with pytest.raises(InputError, match=r"mnist\.npz is damaged"):
+        load_dataset(DataConfig("mnist", tmp_path))

@@ -21,7 +21,7 @@ from fcm_jax.studies.paper import RESULTS
 def test_shipped_configs_load_and_start_with_their_command(name):
     study = name.startswith("study_")
     configs = load_definition(name, Study).arms.values() if study else [load_config(name)]
-    assert {config.model.name for config in configs} <= set(list_models())
+    assert all(c.model.weights or c.model.name in list_models() for c in configs)
     assert f"--config configs/{name}.py" in named_configs()[name].read_text().splitlines()[0]
 
 
@@ -82,7 +82,6 @@ def test_a_file_saved_on_windows(tmp_path):
         ("--steps 0", "steps must be between 1"),
         ("--batch-size 1", "BatchNorm"),
         ("--batch-size 2000", "larger than the 1438"),
-        ("--batch-size 33", "divided among 2 devices"),
         ("--optimizer.learning-rate nan", "learning_rate must be a finite"),
         ("--data.name cifar11", "data.name must be"),
         ("--data.dir photos", "--data.name folder"),

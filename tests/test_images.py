@@ -3,7 +3,7 @@ import zlib
 
 import numpy as np
 import pytest
-from helpers import save_image
+from helpers import linear_profile, save_image
 from PIL import Image
 
 from fcm_jax.data.images import read_image
@@ -86,32 +86,6 @@ def test_a_mistyped_exif_tag_changes_nothing(tag, kind, tmp_path):
     exif = b"Exif\0\0II*\0\x08\0\0\0\x02\0" + entries + bytes(4) + struct.pack("<II", 3, 2)
     path = save_image(tmp_path / "a.jpg", STORED[6], exif=exif, quality=100, subsampling=0)
     assert np.abs(read_image(path, SHAPE).astype(int) - CLEAN).max() <= 2
-
-
-def linear_profile(space):
-    """A minimal ICC profile with sRGB's primaries and no gamma."""
-
-    def xyz(*values):
-        return b"XYZ " + bytes(4) + struct.pack(">3i", *(round(v * 65536) for v in values))
-
-    white, linear = xyz(0.9642, 1, 0.8249), b"curv" + bytes(8)
-    tags = {
-        b"wtpt": white,
-        b"desc": b"desc" + struct.pack(">II", 0, 12) + b"linear sRGB" + bytes(81),
-    }
-    if space == b"GRAY":
-        tags[b"kTRC"] = linear
-    else:
-        tags |= dict.fromkeys([b"rTRC", b"gTRC", b"bTRC"], linear)
-        tags[b"rXYZ"], tags[b"gXYZ"] = xyz(0.4361, 0.2225, 0.0139), xyz(0.3851, 0.7169, 0.0971)
-        tags[b"bXYZ"] = xyz(0.1431, 0.0606, 0.7141)
-    table, data = struct.pack(">I", len(tags)), b""
-    for name, content in tags.items():
-        table += name + struct.pack(">II", 132 + 12 * len(tags) + len(data), len(content))
-        data += content
-    header = struct.pack(">III", 128 + len(table + data), 0, 0x02100000) + b"mntr" + space + b"XYZ "
-    header += bytes(12) + b"acsp" + bytes(28) + white[8:]
-    return header.ljust(128, b"\0") + table + data
 
 
 @pytest.mark.parametrize("mode", ["L", "LA", "I;16", "P", "RGB", "RGBA"])

@@ -5,12 +5,13 @@ import jax
 import numpy as np
 import pytest
 from helpers import ROOT, assert_close, assert_identical, normal, tiny_config
+from PIL import Image
 from safetensors.numpy import save_file
 
 import fcm_jax
 from fcm_jax import Config, Dataset
 from fcm_jax.config import DataConfig
-from fcm_jax.errors import InputError
+from fcm_jax.errors import FcmError, InputError
 from fcm_jax.inference.loading import SHIPPED, find_trained
 from fcm_jax.models import create_model, from_torch
 from fcm_jax.runs.weights import Trained, write_weights
@@ -59,20 +60,54 @@ def test_from_torch_names_every_problem_at_once():
 
 
 def test_a_local_timm_file_brings_its_preprocessing(tmp_path):
-    units = [f"layer{stage}.{unit}" for stage in (1, 2, 3) for unit in range(3)]
-    path = tmp_path / "model.safetensors"
-    save_file(state_dict(units=units, widths=np.repeat([16, 32, 64], 3)), path)
-    with pytest.raises(InputError, match=r"--model\.name"):
-        fcm_jax.load(path)
-    settings = {"input_size": [3, 20, 20], "crop_pct": 0.8, "mean": [0.5] * 3, "std": [0.1] * 3}
-    (tmp_path / "config.json").write_text(
-        json.dumps({"architecture": "resnet20", "pretrained_cfg": settings})
-    )
+    path = timm_file(tmp_path, input_size=[3, 20, 20], crop_pct=0.8, mean=[0.5] * 3, std=[0.1] * 3)
     preprocessing = fcm_jax.load(path).preprocessing
     assert preprocessing.image_shape == (25, 25, 3)
     assert_close(
         preprocessing(np.full((1, 25, 25, 3), 255, np.uint8)), np.full((1, 20, 20, 3), 5.0)
     )
+    (tmp_path / "config.json").unlink()
+    with pytest.raises(InputError, match=r"--model\.name"):
+        fcm_jax.load(path)
+
+
+def timm_file(folder, config=None, **settings):
+    units = [f"layer{stage}.{unit}" for stage in (1, 2, 3) for unit in range(3)]
+    save_file(state_dict(units=units, widths=np.repeat([16, 32, 64], 3)), folder / "weights")
+    config = {"architecture": "resnet20", "pretrained_cfg": settings, **(config or {})}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder / "weights"
+
+
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
+def test_pictures_are_framed_as_torchvision_frames_them(interpolation, tmp_path):
+    path = timm_file(tmp_path, input_size=[3, 20, 20], crop_pct=0.85, interpolation=interpolation)
+    fcm_jax.export(fcm_jax.load(path), "safetensors", tmp_path / "ours")
+    classifier, random = fcm_jax.load(tmp_path / "ours"), np.random.default_rng(0)
+    for height, width in ((23, 23), (50, 50), (40, 67), (91, 30), (10, 12), (23, 24)):
+        image = Image.fromarray(random.integers(0, 256, (height, width, 3), np.uint8))
+        size = [int(23 * side / min(height, width)) for side in image.size]
+        left, top = (round((side - 20) / 2) for side in size)
+        scaled = np.asarray(image.resize(size, getattr(Image, interpolation.upper())), int)
+        ours = classifier.preprocessing.center_crop(classifier.prepare(image)[None])[0]
+        assert np.abs(ours - scaled[top : top + 20, left : left + 20]).max() <= 2
+
+
+def test_label_names_may_be_a_dict_with_gaps(tmp_path):
+    path = timm_file(tmp_path, {"label_names": {"2": "cat", "0": "dog"}})
+    assert fcm_jax.load(path).class_names == ["dog", "class 1", "cat"]
+    with pytest.raises(InputError, match="names class 3"):
+        fcm_jax.load(timm_file(tmp_path, {"label_names": list("abcd")}))
+
+
+@pytest.mark.slow
+def test_imagenet_weights_have_readable_names():
+    try:
+        names = fcm_jax.load("timm/resnet18.a1_in1k").class_names
+    except FcmError as error:
+        pytest.skip(str(error))
+    assert (names[0], names[388], names[999]) == ("tench", "giant panda", "toilet tissue")
+    assert len(set(names)) == 1000
 
 
 def test_a_hub_name_survives_being_a_windows_path(monkeypatch):

@@ -1,19 +1,34 @@
 import csv
+import dataclasses
 import io
+import itertools
 import json
 import shutil
 import tracemalloc
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
-from helpers import ROOT, TINY, assert_identical, flags, random_variables, save_image
+from helpers import (
+    ROOT,
+    TINY,
+    assert_identical,
+    flags,
+    linear_profile,
+    random_variables,
+    save_image,
+)
 from PIL import Image
+from sklearn import metrics
 
 import fcm_jax
 from fcm_jax import Classifier
 from fcm_jax.cli import main
+from fcm_jax.config import DataConfig
 from fcm_jax.data import Preprocessing, Split
+from fcm_jax.data.framing import Framing
+from fcm_jax.data.images import Decoding
 from fcm_jax.errors import InputError
 from fcm_jax.inference.evaluation import Evaluation
 from fcm_jax.inference.export import export
@@ -72,6 +87,64 @@ def test_train_evaluate_and_predict_agree(photos, capsys):
     images = np.stack([Image.open(row["path"]) for row in rows])
     expected = fcm_jax.load(photos / "run").predict(images).max(1)
     np.testing.assert_allclose([row["probability"] for row in rows], expected, atol=1e-6)
+
+
+def test_the_evaluations_tables_agree_with_scikit_learn(photos, tmp_path, capsys):
+    command(capsys, "evaluate", photos / "run", "--out", tmp_path)
+
+    def table(name):
+        rows = csv.DictReader((tmp_path / name).read_text().splitlines())
+        return [{key: cell.removeprefix("'") for key, cell in row.items()} for row in rows]
+
+    images, names = table("images.csv"), sorted(NAMES)
+    assert all(Path(row["path"]).parent.name == row["label"] for row in images)
+    assert len({row["path"] for row in images}) == len(list(photos.glob("data/test/*/*")))
+    pair = [row["label"] for row in images], [row["predicted"] for row in images]
+    columns = [
+        [float(row[key] or 0) for row in table("per_class.csv")]
+        for key in ("precision", "recall", "f1", "examples")
+    ]
+    np.testing.assert_allclose(
+        columns, metrics.precision_recall_fscore_support(*pair, zero_division=0)
+    )
+    counts = np.zeros((3, 3), int)
+    for row in table("confusion.csv"):
+        counts[names.index(row["label"]), names.index(row["predicted"])] = int(row["count"])
+    np.testing.assert_array_equal(counts, metrics.confusion_matrix(*pair))
+    summary = json.loads((tmp_path / "evaluation.json").read_text())
+    assert summary["balanced_top1"] == pytest.approx(metrics.balanced_accuracy_score(*pair))
+
+    page = (tmp_path / "index.html").read_text()
+    assert (page.count("<img"), "<b>" in page, "top-5" in page.lower()) == (2, False, False)
+    wrong = [row for row in images if row["correct"] == "False"]
+    worst = Path(max(wrong, key=lambda row: float(row["probability"]))["path"]).name
+    test = fcm_jax.load_dataset(DataConfig("folder", photos / "data")).test
+    gallery = fcm_jax.evaluate(fcm_jax.load(photos / "run"), test).mistakes_figure()
+    assert gallery.axes[0].get_xlabel() == worst
+
+
+def test_the_manuals_snippet_prepares_a_photo_as_we_do(photos, tmp_path):
+    blocks = (ROOT / "docs" / "using-a-model.md").read_text().split("```")
+    exec(next(b for b in blocks if "def prepare" in b).removeprefix("python"), names := {})
+    pixels = np.random.default_rng(0).integers(0, 256, (30, 47, 4), np.uint8)
+    colour, turned = Image.fromarray(pixels[..., :3]), Image.Exif()
+    turned[0x0112] = 6
+    paths = [
+        save_image(tmp_path / "turned.jpg", colour, exif=turned),
+        save_image(tmp_path / "profile.jpg", colour, icc_profile=linear_profile(b"RGB ")),
+        save_image(tmp_path / "clear.png", pixels, icc_profile=linear_profile(b"RGB ")),
+        save_image(tmp_path / "palette.gif", colour),
+        save_image(tmp_path / "cmyk.jpg", colour.convert("CMYK")),
+    ]
+    ours = fcm_jax.load(photos / "run")
+    torch = Preprocessing(
+        (11, 11, 3), (8, 8), (0,), (1,), 8 / 11, Decoding(framing=Framing("bilinear", 8))
+    )
+    grey = Preprocessing((8, 12, 1), (8, 12), (0,), (1,))
+    for preprocessing, path in itertools.product((ours.preprocessing, torch, grey), paths):
+        classifier = Classifier(dataclasses.replace(ours.card, preprocessing=preprocessing), {})
+        actual = names["prepare"](path, json.loads(classifier.card.as_metadata()))
+        np.testing.assert_array_equal(actual, classifier.prepare(path), path.name)
 
 
 def test_evaluate_notices_changed_data_and_takes_any_folder(photos, tmp_path, capsys):
@@ -194,9 +267,13 @@ def test_programs_take_uint8_at_any_batch_size(run, tmp_path, capsys, format):
         if format == "onnx":
             import onnxruntime
 
-            [actual] = onnxruntime.InferenceSession(content).run(None, {"images": images[:count]})
+            session = onnxruntime.InferenceSession(content)
+            [actual] = session.run(None, {"images": images[:count]})
+            card = session.get_modelmeta().custom_metadata_map["fcm_jax"]
         else:
-            actual = jax.export.deserialize(bytearray(content)).call(images[:count])
+            exported = jax.export.deserialize(bytearray(content))
+            actual, card = exported.call(images[:count]), exported.fun_name
+        assert json.loads(card)["class_names"] == list("0123456789")
         np.testing.assert_allclose(actual, expected[:count], atol=1e-4)
 
 

@@ -1,8 +1,8 @@
 """One self-contained HTML page of figures and tables."""
 
 import base64
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -31,12 +31,13 @@ def write_page(
     path: Path,
     title: str,
     introduction: str,
-    sections: Sequence[Section],
+    sections: Iterable[Section],
     format: FigureFormat = "png",
 ) -> None:
     """Each figure is saved as PNG, and also in any other `format`."""
-    pictures = {}
+    pictures, drawn = {}, []
     for section in sections:
+        drawn.append(replace(section, figure=None))  # A figure holds megabytes.
         if section.figure is not None:
             file = path.with_name(f"{section.name}.png")
             for kind in {"png", format}:
@@ -46,7 +47,7 @@ def write_page(
     page = environment.get_template("page.html").render(
         title=title,
         introduction=introduction,
-        sections=sections,
+        sections=drawn,
         pictures=pictures,
         cell_text=cell_text,
     )

@@ -82,7 +82,7 @@ def cell_text(value: Any) -> str:
         return ""
     if isinstance(value, float):
         return f"{value:.4g}"
-    if isinstance(value, int):
+    if isinstance(value, int) and not isinstance(value, bool):
         return f"{value:,}"
     # A control character in a file's name could break a row, or drive the terminal. A surrogate
     # stands for a byte that is not UTF-8, and can be neither written nor drawn.

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from fcm_jax._io.tables import aligned
 from fcm_jax.cli import options
 from fcm_jax.cli.parsing import parse, take_config
-from fcm_jax.config import Config, Experiment, Study, load_config, load_definition
+from fcm_jax.config import Config, DataConfig, Experiment, Study, load_config, load_definition
 from fcm_jax.errors import InputError
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ def train(arguments: Sequence[str]) -> None:
         config = config.override({"epochs": None})
     from fcm_jax import training
     from fcm_jax.inference.history import describe_left_out
+    from fcm_jax.inference.scoring import describe_balanced
     from fcm_jax.runtime.cluster import join_slurm_step
 
     join_slurm_step(config.cluster)
@@ -40,6 +41,8 @@ def train(arguments: Sequence[str]) -> None:
             f"(loss {summary['test_loss']:.4f}), with the weights of step "
             f"{summary['reported_step']:,}. The run is in {workdir}"
         )
+        if summary.get("uneven_classes"):
+            print(describe_balanced(summary["test_balanced_top1"]))
         if left_out := summary.get("test_left_out"):
             print(describe_left_out(left_out))
 
@@ -47,23 +50,24 @@ def train(arguments: Sequence[str]) -> None:
 def evaluate(arguments: Sequence[str]) -> None:
     """Score a model on its test split, class by class, and draw its mistakes."""
     given = parse(options.Evaluate, evaluate, arguments)
-    from fcm_jax.inference.history import describe_left_out
+    _require(given.images or not given.labels, "--data.labels needs --images")
     from fcm_jax.inference.stored_data import evaluate_run
 
-    run = given.run.expanduser()
-    evaluation = evaluate_run(
-        run, given.images, given.data_dir, given.skip_unreadable, _load(given)
-    )
-    print(aligned(evaluation.per_class()), end="\n\n")
-    summary = evaluation.summary()
-    top5 = f", top-5 {summary['top5']:.2%}" if "top5" in summary else ""
-    scores = f"Top-1 {summary['top1']:.2%}{top5}, loss {summary['loss']:.4f}"
-    print(f"{scores} on {summary['examples']:,} images")
-    if evaluation.left_out:
-        print(describe_left_out(evaluation.left_out))
+    run, images = given.run.expanduser(), None
+    if given.images:
+        images = DataConfig(
+            "folder",
+            str(given.images),
+            labels=given.labels,
+            label_column=given.label_column,
+            skip_unreadable=given.skip_unreadable,
+        )
+    evaluation = evaluate_run(run, _load(given), images, given.data_dir)
+    table = [{k: v for k, v in row.items() if k != "accuracy"} for row in evaluation.per_class()]
+    print(aligned(table), "", *evaluation.describe(), sep="\n")
     out = given.out or _unused((run if run.is_dir() else Path()) / "evaluation")
     evaluation.save(out)
-    print(f"Tables and pictures are in {out}")
+    print(f"Tables and pictures are in {out}. Open {out / 'index.html'}")
 
 
 def predict(arguments: Sequence[str]) -> None:
@@ -74,6 +78,19 @@ def predict(arguments: Sequence[str]) -> None:
     from fcm_jax.cli.predictions import print_predictions
 
     print_predictions(_load(given), given.images, given.format, given.top_k)
+
+
+def explain(arguments: Sequence[str]) -> None:
+    """Draw which pixels and which layers an answer came from."""
+    given = parse(options.Explain, explain, arguments)
+    _require(given.images, "name at least one image or folder")
+    from fcm_jax.cli.predictions import image_paths, refuse_unreadable
+    from fcm_jax.inference.explanation import write_explanations
+
+    paths = image_paths(given.images)
+    answers = write_explanations(_load(given), paths, given.out, given.label)
+    print(aligned(answers), f"Wrote {given.out / 'index.html'}", sep="\n")
+    refuse_unreadable(len(paths) - len(answers), len(paths))
 
 
 def export(arguments: Sequence[str]) -> None:
@@ -169,7 +186,9 @@ def _experiment(source: str | None) -> Experiment:
     return Experiment.of(load_config(source) if source else Config())
 
 
-def _load(given: options.Evaluate | options.Predict | options.Export) -> "Classifier":
+def _load(
+    given: options.Evaluate | options.Predict | options.Explain | options.Export,
+) -> "Classifier":
     from fcm_jax.inference.classifier import load
 
     return load(given.run, model=_experiment(given.config).model, step=given.step)
@@ -187,5 +206,16 @@ def _unused(path: Path) -> Path:
 
 COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     command.__name__: command
-    for command in (train, evaluate, predict, export, gradflow, study, report, archive, models)
+    for command in (
+        train,
+        evaluate,
+        predict,
+        explain,
+        export,
+        gradflow,
+        study,
+        report,
+        archive,
+        models,
+    )
 }

@@ -35,7 +35,11 @@ class Evaluate:
     run: Model
     data_dir: DataDir = None
     images: Path | None = None
-    """A folder of class folders to use in place of the run's test split."""
+    """A folder of labelled images to use in place of the run's test split."""
+    labels: Annotated[str | None, tyro.conf.arg(name="data.labels")] = None
+    """With --images, a CSV file with their classes."""
+    label_column: Annotated[str | None, tyro.conf.arg(name="data.label-column")] = None
+    """The column of that file that has the class, if that is not plain."""
     skip_unreadable: Annotated[bool, tyro.conf.arg(name="data.skip-unreadable")] = False
     """With --images, leave out those that cannot be read."""
     out: Path | None = None
@@ -52,6 +56,19 @@ class Predict:
     format: Literal["table", "csv", "jsonl"] = "table"
     top_k: int = 3
     """How many classes to give for each image."""
+    config: OwnModel = None
+    step: Step = None
+
+
+@dataclass(frozen=True)
+class Explain:
+    run: Model
+    images: Positional[tuple[Path, ...]]
+    """Image files, and folders to search at any depth."""
+    out: Path = Path("explanation")
+    """The folder to write."""
+    label: str | None = None
+    """The class whose score to explain. Defaults to each image's likeliest."""
     config: OwnModel = None
     step: Step = None
 

@@ -18,7 +18,7 @@ def print_predictions(
     classifier: Classifier, sources: Sequence[Path], format: str, top_k: int
 ) -> None:
     """Unreadable files are named as they come, and make the command fail once the rest is done."""
-    paths = [path for source in sources for path in _expand(source)]
+    paths = image_paths(sources)
     unreadable = 0
 
     def rows() -> Iterator[Row]:
@@ -32,8 +32,16 @@ def print_predictions(
                 yield _row(path, result, classifier.card.class_names, top_k)
 
     _print(rows(), format)
+    refuse_unreadable(unreadable, len(paths))
+
+
+def image_paths(sources: Sequence[Path]) -> list[str]:
+    return [path for source in sources for path in _expand(source)]
+
+
+def refuse_unreadable(unreadable: int, total: int) -> None:
     if unreadable:
-        raise InputError(f"{unreadable} of {len(paths)} images could not be read")
+        raise InputError(f"{unreadable} of {total} images could not be read")
 
 
 def _expand(source: Path) -> list[str]:

@@ -36,9 +36,8 @@ class Settings:
         wanted = f"at least {low}" if high is None else f"between {low} and {high}"
         for name in names:
             value = getattr(self, name)
-            self.require(
-                name, value is None or low <= value <= (high if high is not None else value), wanted
-            )
+            if value not in (None, "auto"):
+                self.require(name, low <= value <= (value if high is None else high), wanted)
 
     def flatten(self) -> dict[str, Any]:
         """Values by dotted name, such as "model.head"."""
@@ -106,6 +105,6 @@ def _describe(hint: Any) -> str:
     if origin in (Union, types.UnionType):
         return " or ".join(map(_describe, arguments))
     if origin is Literal:
-        return "one of " + ", ".join(map(repr, arguments))
+        return "one of " * (len(arguments) > 1) + ", ".join(map(repr, arguments))
     words = {int: "an integer", float: "a finite number", str: "text", types.NoneType: "None"}
     return words.get(hint, f"a {hint.__name__}")

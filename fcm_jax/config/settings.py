@@ -1,5 +1,6 @@
 """Every setting of a run, once, with its type, default and help."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self
@@ -40,11 +41,14 @@ class ModelConfig(Settings):
     """Start from a run folder, a safetensors file or a hub name such as timm/resnet18.a1_in1k."""
     freeze_backbone: bool = False
     """Train only the head, leaving the backbone's weights and statistics untouched."""
+    freeze_statistics: bool = False
+    """Keep BatchNorm's statistics as the weights have them, which suits small data and batches."""
+    head_first: bool = False
+    """Fit the classifier to the starting weights' features before the first step."""
 
     def check(self) -> None:
-        self.require(
-            "freeze_backbone", self.weights or not self.freeze_backbone, "used with weights"
-        )
+        for name in ("freeze_backbone", "freeze_statistics", "head_first"):
+            self.require(name, self.weights or not getattr(self, name), "used with weights")
         self.require("units", sum(self.units or ()) <= MAX_UNITS, f"at most {MAX_UNITS:,} in all")
         self.require("widths", max(self.widths or (0,)) <= MAX_WIDTH, f"at most {MAX_WIDTH:,} each")
 
@@ -54,12 +58,12 @@ class DataConfig(Settings):
     """The images and their augmentation."""
 
     name: str = "digits"
-    """digits, mnist, cifar10, cifar100, folder or tfds:NAME."""
+    """digits, mnist, cifar10, cifar100, folder, hf:OWNER/NAME or tfds:NAME."""
     dir: str | None = None
     """Where the files are. Defaults to a per-user cache, into which they are downloaded."""
     image_size: int | None = None
     """The side of the network's input. Defaults to the size of the pretrained weights, or else
-    of the images; folders and TFDS sets are then shrunk to at most 64."""
+    of the images; folders, hub and TFDS sets are then shrunk to at most 64."""
     train_examples: int | None = None
     """Train on a stratified sample of this size."""
     validation_fraction: float = 0.0
@@ -70,7 +74,7 @@ class DataConfig(Settings):
     """Seeds those samples. It is apart from the run's seed, so that runs share their splits."""
     crop: Literal["auto", "none", "shift", "resized"] = "auto"
     """Shift by up to an eighth of the image, or take a random resized crop. "auto" picks the
-    latter for photos above 64 pixels."""
+    latter for photos above 64 pixels, and neither for a frozen backbone."""
     flip: Literal["auto", "none", "random", "alternate"] = "auto"
     """Mirror at random, or on every other epoch. "auto" mirrors CIFAR only, because in other
     data left and right may matter."""
@@ -85,15 +89,25 @@ class DataConfig(Settings):
     """Read batches from the host instead of keeping the data on the device."""
     skip_unreadable: bool = False
     """Leave out the images that cannot be read, instead of stopping."""
+    labels: str | None = None
+    """A CSV file with the name and the class of each image in a folder."""
+    label_column: str | None = None
+    """The column of a CSV or Parquet file that has the class, if that is not plain."""
 
     def check(self) -> None:
-        known = self.name in (*BUILT_IN_DATA, "folder") or self.name.partition("tfds:")[2]
-        self.require("name", known, f"{', '.join(BUILT_IN_DATA)}, folder or tfds:NAME")
+        known = self.name in (*BUILT_IN_DATA, "folder") or re.match("tfds:.|hf:.", self.name)
+        others = "folder, hf:OWNER/NAME or tfds:NAME"
+        self.require("name", known, f"{', '.join(BUILT_IN_DATA)}, {others}")
         self.require_within(1, 2048, "image_size")
         self.require_within(1, None, "train_examples")
         self.require_within(0, 0.9, "validation_fraction")
         self.require_within(0.001, 0.9, "test_fraction")
         self.require_within(0, 2**31 - 1, "split_seed", "cutout", "mixup", "cutmix")
+
+    @property
+    def set_name(self) -> str:
+        """`name` without its provider: "cifar10" for tfds:cifar10 and hf:uoft-cs/cifar10 too."""
+        return re.sub(r"^(tfds:|hf:[^/]*/)", "", self.name)
 
 
 @dataclass(frozen=True)
@@ -153,12 +167,12 @@ class Config(Settings):
 
     workdir: str | None = None
     """The run folder. Defaults to one under runs/ that is named after the settings."""
-    steps: int = 600
-    """Batches to train on."""
+    steps: int | Literal["auto"] = 600
+    """Batches to train on. "auto" is four epochs and at least 20 steps, which suits fine-tuning."""
     epochs: float | None = None
     """Passes over the training images, in place of steps."""
-    batch_size: int = 128
-    """Images in a step, over all devices."""
+    batch_size: int | Literal["auto"] = 128
+    """Images in a step, over all devices. "auto" grows with the data, from 8 to 128."""
     seed: int = 0
     """Seeds the weights, the order of the data and the augmentation."""
     label_smoothing: float = 0.0
@@ -182,12 +196,15 @@ class Config(Settings):
     data: DataConfig = DataConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     cluster: ClusterConfig = ClusterConfig()
+    balance_classes: bool = False
+    """Train, and pick the reported model, as if every class were equally common."""
 
     def check(self) -> None:
         self.require_within(1, 2**31 - 1, "steps", "checkpoint_every", "eval_every")
         self.require_within(1, None, "log_gradients_every", "keep_every", "patience")
         self.require("epochs", self.epochs is None or self.epochs > 0, "above 0")
-        self.require("batch_size", self.batch_size >= 2, "at least 2, for BatchNorm's statistics")
+        enough = self.batch_size == "auto" or self.batch_size >= 2
+        self.require("batch_size", enough, "at least 2, for BatchNorm's statistics")
         self.require_within(0, 2**31 - 1, "seed")
         self.require_within(0, 0.999, "label_smoothing")
 

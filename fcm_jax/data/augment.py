@@ -25,10 +25,9 @@ class Augmentation:
 
     def __call__(self, key: Array, images: Array, alternating: Array) -> Array:
         """The network's input. `alternating` is a bit per image that changes every epoch."""
-        crop_key, flip_key, cutout_key = jax.random.split(key, 3)
+        crop_key, _, cutout_key = jax.random.split(key, 3)
         if self.flip != "none":
-            coins = jax.random.bernoulli(flip_key, shape=alternating.shape)
-            images = mirror(images, alternating if self.flip == "alternate" else coins)
+            images = mirror(images, self.mirrored(key, alternating))
         if self.crop == "resized":
             images = resized_crop(crop_key, images, self.preprocessing.input_size)
         else:
@@ -36,6 +35,12 @@ class Augmentation:
             images = shift(crop_key, images) if self.crop == "shift" else images
         images = self.preprocessing.standardize(self.preprocessing.resize(images))
         return cut_out(cutout_key, images, self.cutout) if self.cutout else images
+
+    def mirrored(self, key: Array, alternating: Array) -> Array:
+        """Which images a call with those arguments mirrors."""
+        if self.flip == "random":
+            return jax.random.bernoulli(jax.random.split(key, 3)[1], shape=alternating.shape)
+        return alternating & (self.flip == "alternate")
 
 
 def mirror(images: Array, chosen: Array) -> Array:

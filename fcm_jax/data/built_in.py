@@ -10,6 +10,7 @@ import numpy as np
 
 from fcm_jax._io.console import warn
 from fcm_jax._io.files import replacing
+from fcm_jax.data import foreign
 from fcm_jax.data.dataset import Dataset, Split
 from fcm_jax.data.download import Remote, download
 from fcm_jax.data.formats import damaged, read_cifar, read_idx
@@ -50,6 +51,7 @@ class Cifar(NamedTuple):
     names_file: str
     label_bytes: int
     classes: int
+    python: foreign.PythonCifar
 
 
 CIFAR10 = Cifar(
@@ -65,6 +67,7 @@ CIFAR10 = Cifar(
     "batches.meta.txt",
     label_bytes=1,
     classes=10,
+    python=foreign.CIFAR10,
 )
 CIFAR100 = Cifar(
     "cifar100",
@@ -79,6 +82,7 @@ CIFAR100 = Cifar(
     "fine_label_names.txt",
     label_bytes=2,
     classes=100,
+    python=foreign.CIFAR100,
 )
 
 
@@ -90,25 +94,47 @@ def load_digits() -> Dataset:
     return Dataset(train, test, DIGIT_NAMES)
 
 
-def load_mnist(root: Path) -> Dataset:
-    def find(remote: Remote) -> Path:
+def load_mnist(root: Path, elsewhere: list[Path]) -> Dataset:
+    """What is missing from `root` is looked for `elsewhere`, and then downloaded."""
+    homes = [root / "mnist", root, *elsewhere]
+
+    def on_disk(remote: Remote) -> Path | None:
         # Browsers often unzip what they download.
         names = (remote.name, remote.name.removesuffix(".gz"))
-        paths = [folder / name for folder in (root / "mnist", root) for name in names]
-        return next(filter(Path.is_file, paths), None) or download(remote, root / "mnist")
+        folders = homes + [home / "MNIST" / "raw" for home in homes]  # torchvision's
+        return next(filter(Path.is_file, (f / name for f in folders for name in names)), None)
 
-    def read(images: Remote, labels: Remote) -> Split:
-        return Split(
-            read_idx(find(images), 3)[..., None], read_idx(find(labels), 1).astype(np.int64)
+    def read(remote: Remote, dimensions: int) -> np.ndarray:
+        return read_idx(on_disk(remote) or download(remote, homes[0]), dimensions)
+
+    keras_file = next(filter(Path.is_file, (home / "mnist.npz" for home in homes)), None)
+    if keras_file and not all(map(on_disk, MNIST_FILES)):
+        train, test = foreign.read_keras_mnist(keras_file)
+    else:
+        train, test = (
+            Split(read(images, 3)[..., None], read(labels, 1).astype(np.int64))
+            for images, labels in (MNIST_FILES[:2], MNIST_FILES[2:])
         )
-
-    dataset = Dataset(read(*MNIST_FILES[:2]), read(*MNIST_FILES[2:]), DIGIT_NAMES)
-    _note_unofficial_size(dataset, root, 60_000)
-    return dataset
+    return _noting_unofficial_size(Dataset(train, test, DIGIT_NAMES), root, 60_000)
 
 
-def load_cifar(cifar: Cifar, root: Path) -> Dataset:
-    folder = _cifar_folder(cifar, root)
+def load_cifar(cifar: Cifar, root: Path, elsewhere: list[Path]) -> Dataset:
+    """Like `load_mnist`."""
+    homes = [root / cifar.name, root]
+    folder, missing = _cifar_folder(cifar, homes)
+    archive = next(filter(Path.is_file, (home / cifar.archive.name for home in homes)), None)
+    if missing and (theirs := foreign.find_cifar(cifar.python, homes + elsewhere)) and not archive:
+        folder, ((*parts, test), names) = theirs, foreign.read_cifar(cifar.python, theirs)
+    else:
+        if missing:
+            _unpack(archive or download(cifar.archive, homes[0]), missing, folder)
+        (*parts, test), names = _read_binary_cifar(cifar, folder)
+    images = np.concatenate([part.images for part in parts])
+    train = Split(images, np.concatenate([part.labels for part in parts]))
+    return _noting_unofficial_size(Dataset(train, test, names), folder, 50_000)
+
+
+def _read_binary_cifar(cifar: Cifar, folder: Path) -> tuple[list[Split], tuple[str, ...]]:
     names = tuple((folder / cifar.names_file).read_text(encoding="utf-8-sig").split())
     if len(names) != cifar.classes:
         raise damaged(folder / cifar.names_file, f"it has {len(names)} names, not {cifar.classes}")
@@ -117,24 +143,15 @@ def load_cifar(cifar: Cifar, root: Path) -> Dataset:
     usual = statistics.mode(sizes.values())
     if len(cifar.train_files) > 1 and (odd := [path for path in paths if sizes[path] != usual]):
         raise damaged(odd[0], f"it has {sizes[odd[0]]:,} bytes, and the other batches {usual:,}")
-    *parts, test = (read_cifar(path, cifar.label_bytes, cifar.classes) for path in paths)
-    images = np.concatenate([part.images for part in parts])
-    dataset = Dataset(Split(images, np.concatenate([part.labels for part in parts])), test, names)
-    _note_unofficial_size(dataset, folder, 50_000)
-    return dataset
+    return [read_cifar(path, cifar.label_bytes, cifar.classes) for path in paths], names
 
 
-def _cifar_folder(cifar: Cifar, root: Path) -> Path:
-    """The unpacked files, wherever under `root` a person would put them."""
+def _cifar_folder(cifar: Cifar, homes: list[Path]) -> tuple[Path, set[str]]:
+    """Where the unpacked files are, of the places that a person would put them, and which lack."""
     names = (*cifar.train_files, cifar.test_file, cifar.names_file)
-    homes = (root / cifar.name, root)
-    folders = [home / cifar.folder for home in homes] + list(homes)
-    folder = max(folders, key=lambda folder: sum((folder / name).is_file() for name in names))
-    if missing := {name for name in names if not (folder / name).is_file()}:
-        archives = (home / cifar.archive.name for home in homes)
-        archive = next(filter(Path.is_file, archives), None) or download(cifar.archive, homes[0])
-        _unpack(archive, missing, folder)
-    return folder
+    folders = [home / cifar.folder for home in homes] + homes
+    missing = {f: {name for name in names if not (f / name).is_file()} for f in folders}
+    return min(missing.items(), key=lambda pair: len(pair[1]))
 
 
 def _unpack(archive: Path, names: set[str], folder: Path) -> None:
@@ -152,9 +169,10 @@ def _unpack(archive: Path, names: set[str], folder: Path) -> None:
         raise damaged(archive, f"it lacks {', '.join(sorted(names))}")
 
 
-def _note_unofficial_size(dataset: Dataset, folder: Path, train_size: int) -> None:
+def _noting_unofficial_size(dataset: Dataset, folder: Path, train_size: int) -> Dataset:
     if (len(dataset.train), len(dataset.test)) != (train_size, 10_000):
         warn(
             f"{folder} has {len(dataset.train):,} training and {len(dataset.test):,} test images. "
             f"The official files have {train_size:,} and 10,000."
         )
+    return dataset

@@ -43,12 +43,14 @@ Images = np.ndarray | LazyImages
 class Split:
     """NHWC uint8 images and their class numbers.
 
-    `originals` has the fingerprints of the files that the images were fitted from, if any.
+    `originals` has the fingerprints of the files that the images were fitted from, if any,
+    and `paths` their paths.
     """
 
     images: Images
     labels: np.ndarray
     originals: np.ndarray | None = field(default=None, repr=False)
+    paths: np.ndarray | None = field(default=None, repr=False)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -69,11 +71,12 @@ class Split:
         return self.take(np.flatnonzero(~seen)) if seen.any() else self
 
     def take(self, rows: np.ndarray) -> "Split":
-        images, originals = self.images, None if self.originals is None else self.originals[rows]
+        images = self.images
+        about = (None if each is None else each[rows] for each in (self.originals, self.paths))
         if type(images) is np.ndarray:
-            return Split(images[rows], self.labels[rows], originals)
+            return Split(images[rows], self.labels[rows], *about)
         view = LazyImages(lambda inner: images[rows[inner]], (len(rows), *images.shape[1:]))
-        return Split(view, self.labels[rows], originals)
+        return Split(view, self.labels[rows], *about)
 
     def divide(self, fraction: float, seed: int, purpose: str) -> tuple["Split", "Split"]:
         """The rest, and about `fraction` of the images, each chosen by its own content.

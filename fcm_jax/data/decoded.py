@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import math
+import os
 import shutil
 import statistics
 import threading
@@ -21,11 +22,11 @@ from fcm_jax._io.files import cache_dir, read_json, replacing, write_json
 from fcm_jax.config import DataConfig
 from fcm_jax.data.dataset import Dataset, LazyImages, Split
 from fcm_jax.data.deep import SIXTEEN_BITS, Span, choose_levels
+from fcm_jax.data.framing import Shape, fit
 from fcm_jax.data.images import (
+    NAMELESS,
     Decoding,
-    Shape,
     Source,
-    fit,
     naming_damage,
     open_as_format1,
     open_picture,
@@ -51,6 +52,7 @@ class Collection:
         counts: The size of "train", and of "validation" and "test" where they exist.
         examples: Yields each image and its label, in the order of `counts`.
         sample: Yields up to `SIZE_SAMPLE` training images, from which the size is chosen.
+        paths: Gives the place of each of the `examples`, if a user could look it up.
     """
 
     name: str
@@ -60,6 +62,7 @@ class Collection:
     examples: Callable[[], Iterable[tuple[Source, int]]]
     sample: Callable[[], Iterable[Source]] = list
     channels: int = 3
+    paths: Callable[[], list[str]] = list
 
 
 class Decoded(NamedTuple):
@@ -75,6 +78,20 @@ class _Row(NamedTuple):
     fingerprint: int = 0
     span: Span | None = None
     problem: str | None = None
+
+
+def stamp_of(examples: Iterable[tuple[str, int]]) -> str:
+    """A `Collection.stamp` for files and their labels."""
+    digest = hashlib.sha256()
+    for path, label in examples:
+        try:
+            status = os.stat(path)  # noqa: PTH116 (Path objects would double a warm start)
+            # The change time also catches a copy that preserves the modification time.
+            state = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        except OSError:  # A broken link, which decoding will report.
+            state = (0, 0, 0)
+        digest.update(ascii((path, label, state)).encode())
+    return digest.hexdigest()
 
 
 def load_collection(collection: Collection, config: DataConfig, decoding: Decoding) -> Dataset:
@@ -101,14 +118,20 @@ def decode_splits(
 ) -> Decoded:
     """An exact shape is a trained model's, so `decoding` is then followed exactly too."""
     pixels, index = _cached(collection, size, decoding)
-    if problems := list(index["unreadable"].values()):
+    paths = np.array(names, object) if (names := collection.paths()) else None
+    problems = [
+        problem.replace(NAMELESS, names[int(row)], 1)
+        if names and problem.startswith(NAMELESS)
+        else problem
+        for row, problem in index["unreadable"].items()
+    ]
+    if problems:
         listing = f"{len(problems)} of the images cannot be read:\n  " + "\n  ".join(problems)
         if not skip_unreadable:
             raise InputError(f"{listing}\nFix or remove them, or add --data.skip-unreadable.")
         warn(f"{listing}\nThey are left out.")
-    everything = Split(
-        pixels, *(np.array(index[key], np.int64) for key in ("labels", "fingerprints"))
-    )
+    labels, originals = (np.array(index[key], np.int64) for key in ("labels", "fingerprints"))
+    everything = Split(pixels, labels, originals, paths)
     unreadable = [int(row) for row in index["unreadable"]]
     splits, start = {}, 0
     for name, count in collection.counts.items():
@@ -183,7 +206,7 @@ def _read_row(source: Source, shape: Shape, decoding: Decoding, for_training: bo
                 image = open_as_format1(source, refuse_bad_exif=for_training)
             else:  # Any scale will do until the data set's is known.
                 image = picture.rgb(decoding.levels or (SIXTEEN_BITS if for_training else None))
-            return _Row(fit(image, shape), picture.fingerprint(), picture.span())
+            return _Row(fit(image, shape, decoding.framing), picture.fingerprint(), picture.span())
     except InputError as error:
         return _Row(np.zeros(shape, np.uint8), problem=str(error))
 

@@ -34,9 +34,9 @@ def read_idx(path: Path, dimensions: int) -> np.ndarray:
         raise damaged(path, error) from error
     array = np.frombuffer(content, np.uint8).reshape(shape)
     if dimensions > 1:
-        _refuse_zeros(path, content, max(2 * array[0].size, SECTOR_BYTES))
+        refuse_zeros(path, content, max(2 * array[0].size, SECTOR_BYTES))
     elif not (array.any() and (array[:-1] <= array[1:]).all()):  # Sorted labels start with zeros.
-        _refuse_zeros(path, content, MAX_ZERO_LABELS)
+        refuse_zeros(path, content, MAX_ZERO_LABELS)
     return array
 
 
@@ -45,16 +45,20 @@ def read_cifar(path: Path, label_bytes: int, classes: int) -> Split:
     size, record = path.stat().st_size, label_bytes + CIFAR_PIXELS
     if size % record or not 0 < size <= MAX_FILE_BYTES:
         raise damaged(path, f"{size:,} bytes is not a plausible number of {record:,}-byte records")
-    _refuse_zeros(path, content := path.read_bytes(), record)
+    refuse_zeros(path, content := path.read_bytes(), record)
     records = np.frombuffer(content, np.uint8).reshape(-1, record)
-    labels = records[:, label_bytes - 1].astype(np.int64)
+    return cifar_split(path, records[:, label_bytes:], records[:, label_bytes - 1], classes)
+
+
+def cifar_split(path: Path, pixels: np.ndarray, labels: np.ndarray, classes: int) -> Split:
+    """`pixels` has each image's red, green and blue plane in turn."""
     if labels.max() >= classes:
         raise damaged(path, f"it has label {labels.max()}, but only {classes} classes")
-    planes = records[:, label_bytes:].reshape(-1, 3, 32, 32)
+    planes, labels = pixels.reshape(-1, 3, 32, 32), labels.astype(np.int64)
     return Split(np.stack([planes[:, channel] for channel in range(3)], axis=-1), labels)
 
 
-def _refuse_zeros(path: Path, content: bytes, length: int) -> None:
+def refuse_zeros(path: Path, content: bytes, length: int) -> None:
     """An interrupted copy leaves zeros, which these formats would take for black images of class 0.
     No real file has `length` of them in a row."""
     if bytes(length) in content:

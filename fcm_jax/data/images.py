@@ -15,12 +15,13 @@ from fcm_jax.data import format1
 from fcm_jax.data.colour import to_srgb
 from fcm_jax.data.deep import SIXTEEN_BITS, Deep, Levels, Span, read_deep
 from fcm_jax.data.fingerprints import fingerprints
+from fcm_jax.data.framing import Framing, Shape, fit
 from fcm_jax.errors import InputError
 
 MAX_PIXELS = 120_000_000
+NAMELESS = "a record"
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM")
 
-Shape = tuple[int, int, int]
 Source = str | Path | bytes | Image.Image | np.ndarray
 """A file's path or its content, a PIL image, or an HW or HWC array."""
 
@@ -36,10 +37,12 @@ class Decoding:
     Attributes:
         levels: Black and white for images with more than 8 bits. By default, each file's own.
         format1: Read the files, and split a data set, as runs of format 1 did.
+        framing: For weights from PyTorch, how their pictures are scaled and cropped.
     """
 
     levels: Levels | None = None
     format1: bool = False
+    framing: Framing | None = None
 
 
 DEFAULT_DECODING = Decoding()
@@ -82,7 +85,7 @@ def read_image(source: Source, shape: Shape, decoding: Decoding = DEFAULT_DECODI
     with naming_damage(source):
         if decoding.format1:
             return fit(open_as_format1(source), shape)
-        return fit(open_picture(source).rgb(decoding.levels), shape)
+        return fit(open_picture(source).rgb(decoding.levels), shape, decoding.framing)
 
 
 def try_read_image(source: Source, shape: Shape, decoding: Decoding) -> np.ndarray | InputError:
@@ -123,7 +126,7 @@ def open_as_format1(source: Source, *, refuse_bad_exif: bool = False) -> Image.I
 def naming_damage(source: Source) -> Iterator[None]:
     """Turn whatever Pillow makes of a bad file into an error that names the file."""
     name = source if isinstance(source, str | Path) else getattr(source, "filename", "")
-    name = name or ("a record" if isinstance(source, bytes) else "an image")
+    name = name or (NAMELESS if isinstance(source, bytes) else "an image")
     try:
         yield
     except Image.DecompressionBombError as error:
@@ -132,16 +135,6 @@ def naming_damage(source: Source) -> Iterator[None]:
         raise InputError(f"{name}: not a JPEG, PNG, WebP, BMP, GIF, TIFF or AVIF image") from error
     except _DAMAGE as error:
         raise InputError(f"{name}: {error}") from error
-
-
-def fit(image: Image.Image, shape: Shape) -> np.ndarray:
-    """Scale the image to cover `shape`, keeping its proportions, and keep the centre."""
-    height, width, channels = shape
-    if channels not in (1, 3):
-        raise InputError(f"pictures have 1 or 3 channels, but this model takes {channels}")
-    if image.size != (width, height):
-        image = ImageOps.fit(image, (width, height), Image.Resampling.BICUBIC)
-    return np.asarray(image.convert("L" if channels == 1 else "RGB")).reshape(shape)
 
 
 @contextlib.contextmanager

@@ -41,6 +41,8 @@ class Preprocessing:
     def center_crop(self, images: Array) -> Array:
         height, width = (round(side * self.crop_fraction) for side in images.shape[1:3])
         top, left = (images.shape[1] - height) // 2, (images.shape[2] - width) // 2
+        if framing := self.decoding.framing:
+            top, left = map(framing.margin, images.shape[1:3])
         return images[:, top : top + height, left : left + width]
 
     def resize(self, images: Array) -> Array:

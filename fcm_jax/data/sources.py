@@ -7,8 +7,8 @@ import numpy as np
 
 from fcm_jax._io.files import cache_dir
 from fcm_jax.config import DataConfig
-from fcm_jax.data import built_in
-from fcm_jax.data.dataset import Dataset, Split
+from fcm_jax.data import built_in, foreign
+from fcm_jax.data.dataset import Dataset
 from fcm_jax.data.images import DEFAULT_DECODING, Decoding
 from fcm_jax.errors import InputError
 
@@ -36,7 +36,7 @@ def load_dataset(config: DataConfig | str, decoding: Decoding = DEFAULT_DECODING
     if isinstance(config, str):
         config = DataConfig(config)
     dataset = _read_source(config, decoding)
-    if config.name.removeprefix("tfds:") in BENCHMARKS:
+    if config.set_name in BENCHMARKS:
         dataset = _with_whole_test_split(dataset)
     return dataclasses.replace(
         resplit(dataset, config, format1=decoding.format1),
@@ -78,11 +78,14 @@ def _with_whole_test_split(dataset: Dataset) -> Dataset:
     if not repeats.any():
         return dataset
     distinct = np.where(repeats, ~test.fingerprints, test.fingerprints)
-    return dataclasses.replace(dataset, test=Split(test.images, test.labels, distinct))
+    return dataclasses.replace(dataset, test=dataclasses.replace(test, originals=distinct))
 
 
 def _read_source(config: DataConfig, decoding: Decoding) -> Dataset:
     root = Path(config.dir).expanduser() if config.dir else cache_dir("data")
+    elsewhere = [] if config.dir else [foreign.keras_folder(), Path("data")]
+    if config.labels and config.name != "folder":
+        raise InputError(f"data.labels is for --data.name folder, not for {config.name}")
     match config.name:
         case "digits":
             if config.dir:
@@ -92,15 +95,19 @@ def _read_source(config: DataConfig, decoding: Decoding) -> Dataset:
                 )
             return built_in.load_digits()
         case "mnist":
-            return built_in.load_mnist(root)
+            return built_in.load_mnist(root, elsewhere)
         case "cifar10":
-            return built_in.load_cifar(built_in.CIFAR10, root)
+            return built_in.load_cifar(built_in.CIFAR10, root, elsewhere)
         case "cifar100":
-            return built_in.load_cifar(built_in.CIFAR100, root)
+            return built_in.load_cifar(built_in.CIFAR100, root, elsewhere)
         case "folder":
             from fcm_jax.data.folder import load_folder
 
             return load_folder(config, decoding)
+        case name if name.startswith("hf:"):
+            from fcm_jax.data.hub import load_from_hub
+
+            return load_from_hub(config, decoding)
         case _:
             from fcm_jax.data.tfds import load_tfds
 

@@ -110,6 +110,11 @@ class Classifier:
         fitted = apply(functools.partial(read_image, shape=shape, decoding=decoding), sources)
         return self._infer(map(np.stack, in_groups(fitted, size)), size)
 
+    def prepare(self, image: OneImage) -> np.ndarray:
+        """One image as the uint8 array that an exported program takes, without the batch's axis."""
+        steps = self.preprocessing
+        return read_image(self._as_source(image), steps.image_shape, steps.decoding)
+
     def predict_files(self, paths: Sequence[str | Path]) -> Iterator[np.ndarray | InputError]:
         """For each file in turn, its probabilities or the reason why it cannot be read."""
         shape, size = self.preprocessing.image_shape, self.batch_size(len(paths))
@@ -149,9 +154,8 @@ class Classifier:
         return as_images(np.asarray(image)[None], deep=deep)[0]
 
     def _infer(self, batches: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
-        count = math.gcd(size, jax.local_device_count())
-        sharding = devices.batch_sharding(jax.local_devices()[:count])
-        if count not in self._placed:
+        sharding = devices.batch_sharding(size, jax.local_devices())
+        if (count := sharding.num_devices) not in self._placed:
             self._placed[count] = devices.place(self.variables, devices.replicated(sharding))
         return scoring.infer(self.card, self._placed[count], batches, size, sharding)
 

@@ -1,37 +1,49 @@
 """Score a classifier on labelled images, and show where it goes wrong."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from fcm_jax._io.console import track, warn
-from fcm_jax._io.figures import text
 from fcm_jax._io.files import write_json
-from fcm_jax._io.tables import Table, save_csv
+from fcm_jax._io.page import Section, write_page
+from fcm_jax._io.tables import Row, Table, save_csv
 from fcm_jax.data import Split
 from fcm_jax.errors import InputError
-from fcm_jax.inference import history
+from fcm_jax.inference import history, pictures
 from fcm_jax.inference.classifier import Classifier
-from fcm_jax.inference.scoring import Outcomes, Score, judge
+from fcm_jax.inference.scoring import Outcomes, Score, describe_balanced, is_uneven, judge
 from fcm_jax.runs.outputs import writing_outputs
 
-MAX_LABELLED_CLASSES = 100
-MAX_DRAWN_CLASSES = 500
-MISTAKES_SHOWN = 24
-FILES = ("evaluation.json", "per_class.csv", "confusion.png", "mistakes.png")
+ROWS_ON_THE_PAGE = 2000
+FILES = (
+    "evaluation.json",
+    "per_class.csv",
+    "images.csv",
+    "confusion.csv",
+    "confusion.png",
+    "mistakes.png",
+    "index.html",
+)
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """`split` is what was scored. `left_out` more images were not, as they were trained on."""
+    """`split` is what was scored. `left_out` more images were not, as they were trained on.
+
+    `rows` says where each scored image was in the split that was given.
+    """
 
     class_names: list[str]
     split: Split
     outcomes: Outcomes
     left_out: int = 0
     trusted: bool = True
+    rows: np.ndarray | None = None
 
     @property
     def score(self) -> Score:
@@ -44,78 +56,135 @@ class Evaluation:
             del scores["top5"]
         return scores | {"left_out": self.left_out, "trusted": self.trusted}
 
+    def describe(self) -> list[str]:
+        """The sentences of `summary` that apply."""
+        score = self.score
+        top5 = f", top-5 {score.top5:.2%}" if "top5" in self.summary() else ""
+        lines = [
+            f"Top-1 {score.top1:.2%}{top5}, loss {score.loss:.4f} on {score.examples:,} images."
+        ]
+        if is_uneven(self.split.labels):
+            lines.append(describe_balanced(score.balanced_top1))
+        if self.left_out:
+            lines.append(history.describe_left_out(self.left_out))
+        return lines
+
     def confusion(self, group: int = 1) -> np.ndarray:
         """Counts, with true classes down the rows and predicted ones across, `group` to a cell."""
         counts = np.zeros((-(-len(self.class_names) // group),) * 2, np.int32)
         np.add.at(counts, (self.split.labels // group, self.outcomes.guesses // group), 1)
         return counts
 
-    def per_class(self) -> Table:
-        labels, classes = self.split.labels, len(self.class_names)
-        totals, rights = (
-            np.bincount(chosen, minlength=classes).tolist()
-            for chosen in (labels, labels[self.outcomes.guesses == labels])
-        )
-        counts = zip(self.class_names, totals, rights, strict=True)
+    def confusion_counts(self) -> Table:
+        """A row for each pair of a true and a predicted class that occurs."""
+        pairs = np.stack([self.split.labels, self.outcomes.guesses], axis=1)
+        pairs, counts = np.unique(pairs, axis=0, return_counts=True)
         return [
-            {"class": name, "examples": total, "accuracy": right / total if total else None}
-            for name, total, right in counts
+            {"label": self.class_names[label], "predicted": self.class_names[guess], "count": count}
+            for (label, guess), count in zip(pairs, counts.tolist(), strict=True)
         ]
 
-    def confusion_figure(self) -> Figure:
-        classes = len(self.class_names)
-        group = -(-classes // MAX_DRAWN_CLASSES)
-        counts, end = self.confusion(group), -(-classes // group) * group - 0.5
-        side = min(max(6.5, 0.16 * classes + 3), 20)
-        figure = Figure((side + 1, side), dpi=110, layout="compressed")
-        axes = figure.subplots()
-        shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
-        figure.colorbar(
-            axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, extent=(-0.5, end, end, -0.5)),
-            label="Share of the true class",
-            shrink=0.7,
+    def per_class(self) -> Table:
+        """A class's accuracy is its recall. A share of no images is None."""
+        labels, guesses = self.split.labels, self.outcomes.guesses
+        counts = (
+            np.bincount(chosen, minlength=len(self.class_names)).tolist()
+            for chosen in (labels, guesses, labels[guesses == labels])
         )
-        grouped = f", in groups of {group}" if group > 1 else ""
-        axes.set(xlabel=f"Predicted class{grouped}", ylabel=f"True class{grouped}")
-        if classes <= MAX_LABELLED_CLASSES:
-            names = [_short(name) for name in self.class_names]
-            axes.set_xticks(range(classes), names, rotation=90)
-            axes.set_yticks(range(classes), names)
-        if classes <= 20:
-            for row, column in zip(*np.nonzero(counts), strict=True):
-                colour = "white" if shares[row, column] > 0.5 else "black"
-                axes.text(
-                    column, row, counts[row, column], ha="center", va="center", color=colour, size=8
-                )
-        return figure
+        return [
+            {
+                "class": name,
+                "examples": total,
+                "accuracy": right / total if total else None,
+                "precision": right / guessed if guessed else None,
+                "recall": right / total if total else None,
+                "f1": 2 * right / (total + guessed) if total + guessed else None,
+            }
+            for name, total, guessed, right in zip(self.class_names, *counts, strict=True)
+        ]
+
+    def per_image(self) -> Table:
+        """Images that are not files have their `row` in place of a `path`."""
+        return list(map(self._image_row, range(len(self.split))))
+
+    def mistakes(self) -> np.ndarray:
+        """Indices into `split`, the most confident first."""
+        wrong = np.flatnonzero(self.outcomes.guesses != self.split.labels)
+        return wrong[np.argsort(-self.outcomes.confidences[wrong], kind="stable")]
+
+    def name_of(self, index: int) -> str:
+        row = self._image_row(index)
+        return Path(row["path"]).name if "path" in row else f"row {row['row']}"
+
+    def confusion_figure(self) -> Figure:
+        return pictures.confusion(self)
 
     def mistakes_figure(self) -> Figure:
-        guesses, confidence = self.outcomes.guesses, self.outcomes.confidences
-        wrong = np.flatnonzero(guesses != self.split.labels)
-        worst = wrong[np.argsort(-confidence[wrong], kind="stable")][:MISTAKES_SHOWN]
-        rows = max(1, -(-len(worst) // 6))
-        figure = Figure((11, 2.1 * rows + 0.4), dpi=110, layout="constrained")
-        title = f"The {len(worst)} most confident of {len(wrong):,} mistakes"
-        figure.suptitle(title if len(wrong) else "No mistakes")
-        for index, (row, image) in enumerate(zip(worst, self.split.images[worst], strict=True), 1):
-            axes = figure.add_subplot(rows, 6, index)
-            axes.imshow(
-                image if image.shape[2] == 3 else image[..., 0], cmap="gray", vmin=0, vmax=255
-            )
-            truth, guess = (
-                _short(self.class_names[k]) for k in (self.split.labels[row], guesses[row])
-            )
-            axes.set_title(f"is {truth}\nsaid {guess} ({confidence[row]:.0%})", size=9)
-            axes.set_axis_off()
-        return figure
+        return pictures.mistakes(self)
 
     def save(self, out: str | Path) -> None:
         with writing_outputs(out, FILES, "evaluation") as folder:
-            summary, table, confusion, mistakes = (folder / name for name in FILES)
-            write_json(summary, self.summary())
-            save_csv(table, self.per_class())
-            self.confusion_figure().savefig(confusion)
-            self.mistakes_figure().savefig(mistakes)
+            write_json(folder / "evaluation.json", self.summary())
+            save_csv(folder / "per_class.csv", self.per_class())
+            save_csv(folder / "images.csv", self.per_image())
+            save_csv(folder / "confusion.csv", self.confusion_counts())
+            caution = [] if self.trusted else [f"Warning: {history.UNTRUSTED}"]
+            introduction = " ".join(self.describe() + caution)
+            write_page(folder / "index.html", "Evaluation", introduction, self._sections())
+
+    def _image_row(self, index: int) -> Row:
+        outcomes, paths = self.outcomes, self.split.paths
+        label, guess = outcomes.labels[index], outcomes.guesses[index]
+        row = int(index if self.rows is None else self.rows[index])
+        return ({"row": row} if paths is None else {"path": paths[index]}) | {
+            "label": self.class_names[label],
+            "predicted": self.class_names[guess],
+            "probability": float(outcomes.confidences[index]),
+            "correct": bool(label == guess),
+            "loss": float(outcomes.losses[index]),
+        }
+
+    def _sections(self) -> Iterator[Section]:
+        def section(
+            name: str, title: str, text: str, rows: Table, file: str, **more: Any
+        ) -> Section:
+            cut = f" The table has the first {ROWS_ON_THE_PAGE:,} rows of {file}."
+            text += cut * (len(rows) > ROWS_ON_THE_PAGE)
+            return Section(name, title, text, table=rows[:ROWS_ON_THE_PAGE], **more)
+
+        yield section(
+            "classes",
+            "Classes",
+            "Recall is the share of a class's images that were recognised. Precision is the share "
+            "of the answers with that class that were right, and F1 is their harmonic mean.",
+            [{k: v for k, v in row.items() if k != "accuracy"} for row in self.per_class()],
+            "per_class.csv",
+            folded=False,
+        )
+        yield section(
+            "confusion",
+            "Confusion",
+            "What the images of each class were taken for.",
+            self.confusion_counts(),
+            "confusion.csv",
+            figure=self.confusion_figure(),
+        )
+        if len(wrong := self.mistakes()):
+            yield Section(
+                "mistakes",
+                "Mistakes",
+                "A confident mistake is often a wrong label.",
+                self.mistakes_figure(),
+                list(map(self._image_row, wrong[: pictures.MISTAKES_SHOWN])),
+                folded=False,
+            )
+        yield section(
+            "images",
+            "Every image",
+            "Its class, and the answer with its probability.",
+            self.per_image(),
+            "images.csv",
+        )
 
 
 def evaluate(classifier: Classifier, split: Split) -> Evaluation:
@@ -153,8 +222,5 @@ def evaluate(classifier: Classifier, split: Split) -> Evaluation:
     outcomes = judge(track(batches, "Evaluating batches", count), scored.labels)
     if not learned.complete:
         warn(history.UNTRUSTED)
-    return Evaluation(names, scored, outcomes, len(split) - len(scored), learned.complete)
-
-
-def _short(name: str) -> str:
-    return text(name if len(name) <= 22 else f"{name[:21]}…")
+    rows = np.flatnonzero(np.isin(split.fingerprints, scored.fingerprints))
+    return Evaluation(names, scored, outcomes, len(split) - len(scored), learned.complete, rows)

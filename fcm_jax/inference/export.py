@@ -1,5 +1,6 @@
 """Write a classifier in a format that other programs run."""
 
+import dataclasses
 from collections.abc import Callable
 from pathlib import Path
 
@@ -63,7 +64,11 @@ def _stablehlo(classifier: Classifier) -> bytes:
     if classifier.card.own:  # It may take the `len` of its batch, which a free size does not have.
         program = jax.vmap(lambda image: of_batch(image[None])[0])
     exporter = jax.export.export(jax.jit(program), platforms=("cpu", "cuda", "tpu"))
-    return bytes(exporter(_images(classifier)).serialize())
+    # The function's name is the one text that the format keeps and that a reader can get at.
+    exported = dataclasses.replace(
+        exporter(_images(classifier)), fun_name=classifier.card.as_metadata()
+    )
+    return bytes(exported.serialize())
 
 
 def _onnx(classifier: Classifier) -> bytes:
@@ -77,8 +82,7 @@ def _onnx(classifier: Classifier) -> bytes:
 
     random = np.random.default_rng(0)
     images = random.integers(0, 256, (2, *classifier.preprocessing.image_shape), np.uint8)
-    with jax.default_matmul_precision("float32"):  # A GPU would otherwise round to 10 bits.
-        expected = classifier.predict(images)
+    expected = classifier.predict(images)
     with plain_convolutions():
         model = to_onnx(
             _probabilities(classifier),

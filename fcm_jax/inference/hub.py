@@ -1,9 +1,14 @@
 """ResNets that were trained in PyTorch: from timm's hub repositories, or from a local file."""
 
 from pathlib import Path
+from typing import Any
+
+from PIL import Image
 
 from fcm_jax._io.files import read_json
 from fcm_jax.data import Preprocessing
+from fcm_jax.data.framing import Framing
+from fcm_jax.data.images import Decoding
 from fcm_jax.errors import FcmError, InputError
 from fcm_jax.models import create_model, from_torch
 from fcm_jax.models.torch_weights import canonical_entries
@@ -51,22 +56,46 @@ def read_torch_weights(path: Path, model_name: str | None = None) -> Trained:
     except ValueError as error:
         raise InputError(f"{path}: {error}") from error
 
-    usual = IMAGENET_INPUT if getattr(model, "stem", None) == "imagenet" else CIFAR_INPUT
+    for_imagenet = getattr(model, "stem", None) == "imagenet"
     settings = {
         "mean": IMAGENET_MEAN,
         "std": IMAGENET_STD,
-        **usual,
+        **(IMAGENET_INPUT if for_imagenet else CIFAR_INPUT),
         **timm.get("pretrained_cfg", {}),
     }
-    channels, size, _ = settings["input_size"]
+    given = timm.get("label_names") or settings.get("label_names")
+    if not given and for_imagenet and classes == 1000:
+        given = read_json(Path(__file__).with_name("imagenet.json"))["names"]
+    card = Card(name, model, _preprocessing(settings, beside), _class_names(given, classes, beside))
+    return Trained(card, variables)
+
+
+def _preprocessing(settings: dict[str, Any], source: Path) -> Preprocessing:
+    channels, size, width = settings["input_size"]
+    interpolation = settings.get("interpolation", "bilinear")
+    if interpolation.upper() not in Image.Resampling.__members__:
+        raise InputError(f"{source} asks for the unknown interpolation {interpolation!r}")
+    if size != width or settings.get("crop_mode", "center") != "center" or settings["crop_pct"] > 1:
+        raise InputError(f"{source} asks for a crop that is not a central square of the picture")
     stored = int(size / settings["crop_pct"])
-    preprocessing = Preprocessing(
+    return Preprocessing(
         (stored, stored, channels),
         (size, size),
         tuple(settings["mean"]),
         tuple(settings["std"]),
         size / stored,
+        Decoding(framing=Framing(interpolation, size)),
     )
+
+
+def _class_names(
+    given: list[str] | dict[str, str] | None, classes: int, source: Path
+) -> tuple[str, ...]:
+    """timm has a list, or a dict by class number that may have gaps."""
+    names = given if isinstance(given, dict) else {str(n): x for n, x in enumerate(given or ())}
+    if unknown := names.keys() - set(map(str, range(classes))):
+        raise InputError(
+            f"{source} names class {min(unknown)}, but the weights have {classes} classes"
+        )
     # Not bare numbers, which a data set of digits would take for its own classes.
-    class_names = timm.get("label_names") or [f"class {number}" for number in range(classes)]
-    return Trained(Card(name, model, preprocessing, tuple(class_names)), variables)
+    return tuple(str(names.get(str(number), f"class {number}")) for number in range(classes))

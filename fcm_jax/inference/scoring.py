@@ -1,7 +1,7 @@
 """Run a network over images, and score the result."""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, cast
 
 import jax
@@ -16,15 +16,20 @@ from fcm_jax.runs.card import Card
 from fcm_jax.runtime import devices
 
 ROWS_JUDGED_AT_ONCE = 128
+UNEVEN_RATIO = 1.5
+
+Forward = Callable[[Card, Variables, Pixels], jax.Array]
 
 
 class Score(NamedTuple):
-    """Accuracies as fractions, and the mean cross-entropy."""
+    """Accuracies as fractions, and the mean cross-entropy. `balanced_top1` is the mean of the
+    classes' own accuracies."""
 
     top1: float
     top5: float
     loss: float
     examples: int
+    balanced_top1: float
 
 
 class Outcomes(NamedTuple):
@@ -41,7 +46,23 @@ class Outcomes(NamedTuple):
         top1, top5, loss = (
             float(x.mean()) for x in (self.places < 1, self.places < 5, self.losses)
         )
-        return Score(top1, top5, loss, len(self.labels))
+        totals, rights = np.bincount(self.labels), np.bincount(self.labels, self.places < 1)
+        balanced = float(np.mean(rights[totals > 0] / totals[totals > 0]))
+        return Score(top1, top5, loss, len(self.labels), balanced)
+
+    def never_found(self) -> list[int]:
+        """The classes that have images, of which none was recognised."""
+        return np.setdiff1d(self.labels, self.labels[self.places < 1]).tolist()
+
+
+def is_uneven(labels: np.ndarray) -> bool:
+    """Whether plain accuracy could hide a class."""
+    counts = np.unique(labels, return_counts=True)[1]
+    return bool(counts.max() >= UNEVEN_RATIO * counts.min())
+
+
+def describe_balanced(accuracy: float) -> str:
+    return f"The classes are uneven. Balanced accuracy, the mean of their own, is {accuracy:.2%}."
 
 
 def judge(batches: Iterable[np.ndarray], labels: np.ndarray) -> Outcomes:
@@ -63,7 +84,8 @@ def judge(batches: Iterable[np.ndarray], labels: np.ndarray) -> Outcomes:
 def forward(card: Card, variables: Variables, images: Pixels) -> Logits:
     """Logits for uint8 images."""
     mode = mode_arguments(card.model, False)
-    logits = cast(Logits, card.model.apply(variables, card.preprocessing(images), **mode))
+    with devices.full_precision():
+        logits = cast(Logits, card.model.apply(variables, card.preprocessing(images), **mode))
     return logits.astype(np.float32)
 
 
@@ -77,12 +99,13 @@ def infer(
     batches: Iterable[np.ndarray],
     size: int,
     sharding: NamedSharding,
+    forward: Forward = forward,
 ) -> Iterator[np.ndarray]:
     """The logits of each batch of at most `size` images. Padding keeps it to one compilation.
 
     `variables` must already be on the devices of `sharding`.
     """
-    program = _compiled_forward(sharding)
+    program = _compiled(forward, sharding)
     pending: list[tuple[jax.Array, int]] = []
     for batch in batches:
         padded = np.pad(batch, [(0, size - len(batch)), (0, 0), (0, 0), (0, 0)])
@@ -94,14 +117,14 @@ def infer(
         yield np.asarray(logits)[:count]
 
 
-def score(
+def outcomes(
     card: Card, variables: Variables, split: Split, size: int, sharding: NamedSharding
-) -> Score:
+) -> Outcomes:
     variables = devices.place(variables, devices.replicated(sharding))
     logits = infer(card, variables, in_batches(split.images, size), size, sharding)
-    return judge(logits, split.labels).score()
+    return judge(logits, split.labels)
 
 
 @functools.cache
-def _compiled_forward(sharding: NamedSharding) -> jax.stages.Wrapped:
+def _compiled(forward: Forward, sharding: NamedSharding) -> jax.stages.Wrapped:
     return jax.jit(forward, static_argnums=0, out_shardings=devices.replicated(sharding))

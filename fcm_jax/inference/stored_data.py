@@ -1,6 +1,7 @@
 """Find the data of a stored model again, and score it on that."""
 
 import dataclasses
+import os
 from pathlib import Path
 
 from fcm_jax.config import DataConfig
@@ -8,7 +9,7 @@ from fcm_jax.data import Dataset, load_dataset
 from fcm_jax.data.folder import load_labelled
 from fcm_jax.errors import InputError
 from fcm_jax.inference import history
-from fcm_jax.inference.classifier import Classifier, load
+from fcm_jax.inference.classifier import Classifier
 from fcm_jax.inference.evaluation import Evaluation, evaluate
 from fcm_jax.inference.loading import SHIPPED
 from fcm_jax.runs.card import Card
@@ -17,19 +18,17 @@ from fcm_jax.runs.folder import RunFolder
 
 def evaluate_run(
     source: Path,
-    images: Path | None = None,
+    classifier: Classifier,
+    images: DataConfig | None = None,
     data_dir: str | None = None,
-    skip_unreadable: bool = False,
-    classifier: Classifier | None = None,
 ) -> Evaluation:
-    """Score the model from `source` on a folder of class folders, or else on its own test split."""
-    classifier = classifier or load(source)
+    """Score the model from `source` on a labelled folder, or else on its own test split."""
     card, variables = classifier.card, classifier.variables
     if images:
-        split = load_labelled(images, card.class_names, card.preprocessing, skip_unreadable)
+        split = load_labelled(images, card.class_names, card.preprocessing)
     else:
         split = data_of(source, card, data_dir).test
-    learned = history.recover(card.learned, data_dir or (str(images) if images else None))
+    learned = history.recover(card.learned, data_dir or (images.dir if images else None))
     return evaluate(Classifier(dataclasses.replace(card, learned=learned), variables), split)
 
 
@@ -43,6 +42,9 @@ def data_of(source: Path, card: Card, data_dir: str | None = None) -> Dataset:
         )
     run = RunFolder(source)
     config = run.data_config()
+    if data_dir and config.dir and config.labels and not Path(config.labels).exists():
+        moved = Path(data_dir).expanduser() / os.path.relpath(config.labels, config.dir)
+        config = config.override({"labels": moved})
     config = config.override({"dir": data_dir or config.dir})
     dataset = load_dataset(config, card.preprocessing.decoding)
     if renamed := sorted(set(card.class_names) ^ set(dataset.class_names)):

@@ -87,14 +87,18 @@ class Network(nn.Module, kw_only=True):
         return self.activations(images, train=train).stages
 
     def head_inputs(self, images: Images, *, train: bool) -> list[Tap]:
-        """What the head adds up: the taps that it uses, and the backbone's output once."""
+        """`summed_taps`, of which those that their layers have averaged come that way."""
         activations = self.activations(images, train=train)
-        taps = [] if self.head == "last" else activations.taps
         pooled = activations.pooled or {}
-        taps = [
+        return [
             tap if (mean := pooled.get(tap.name)) is None else Tap(tap.name, mean, tap.stride)
-            for tap in taps
+            for tap in self.summed_taps(activations)
         ]
+
+    @nn.nowrap
+    def summed_taps(self, activations: Activations) -> list[Tap]:
+        """What the head adds up: the taps that it uses, and the backbone's output once."""
+        taps = [] if self.head == "last" else activations.taps
         if taps and self.last_tap_is_output():
             return taps
         return [*taps, Tap("output", activations.output)]

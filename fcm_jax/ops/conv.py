@@ -42,7 +42,7 @@ def _type_of(operand: Any) -> Any:
 
 def _forward_jvp(operands: Any, tangents: Any, *, static: Layer, tree: Any) -> tuple[Any, Any]:
     [inputs], [d] = tree.unflatten(operands), tree.unflatten(tangents)
-    results = _forward(static, inputs)
+    results = _forward(static._replace(differentiated=True), inputs)
     # Leaving these two out where they are zero spares a convolution.
     sparse = map(_unless_zero, d[:2])
     d = Inputs._make([*sparse, *(x if x is None else ad.instantiate_zeros(x) for x in d[2:])])

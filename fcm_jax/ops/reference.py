@@ -29,6 +29,7 @@ class Layer(NamedTuple):
         relu: Whether a ReLU comes before the shortcut is added, or after.
         tap_stride: If given, also average every `tap_stride`-th pixel of the activation.
         axis_name: If given, the batch also spans the devices along this axis.
+        differentiated: Whether a backward pass will read `Results.raw`. It changes no result.
     """
 
     window: Window
@@ -36,6 +37,7 @@ class Layer(NamedTuple):
     relu: Literal["activation", "output"] | None = None
     tap_stride: int | None = None
     axis_name: str | None = None
+    differentiated: bool = False
 
 
 class Inputs(NamedTuple):

@@ -15,6 +15,7 @@ from flax.traverse_util import flatten_dict
 
 from fcm_jax._io.files import FORMAT_VERSION
 from fcm_jax.data.fingerprints import Learned
+from fcm_jax.data.framing import Framing
 from fcm_jax.data.images import Decoding
 from fcm_jax.data.preprocessing import Preprocessing
 from fcm_jax.models import Network, create_model
@@ -57,8 +58,10 @@ class Card:
 
     def alterations(self) -> dict[str, Any]:
         """The fields in which the network is not the one that its name stands for."""
-        fields = self.architecture() or {}
-        return {k: v for k, v in fields.items() if v != getattr(create_model(self.name), k)}
+        if not (fields := self.architecture()):
+            return {}
+        named = create_model(self.name)
+        return {name: value for name, value in fields.items() if value != getattr(named, name)}
 
     def architecture(self) -> dict[str, Any] | None:
         """Stored whole, so that new defaults cannot change a stored network."""
@@ -76,6 +79,10 @@ class Card:
         return dict(self.model.lazy_init(jax.random.key(seed), images, train=False))
 
     def shapes(self) -> Variables:
+        return jax.tree.map(lambda leaf: leaf, self._shapes)
+
+    @functools.cached_property
+    def _shapes(self) -> Variables:
         return variable_shapes(self.model, self.preprocessing.input_shape)
 
     def layout(self) -> str:
@@ -102,7 +109,10 @@ class Card:
         name, fields = record["model"], record["architecture"]
         model = Absent() if fields is None else create_model(name, num_classes=len(names), **fields)
         steps = _with_tuples(record["preprocessing"])
-        steps["decoding"] = Decoding(**_with_tuples(steps.get("decoding", {"format1": True})))
+        decoding = _with_tuples(steps.get("decoding", {"format1": True}))
+        if framing := decoding.get("framing"):
+            decoding["framing"] = Framing(**framing)
+        steps["decoding"] = Decoding(**decoding)
         return cls(
             name, model, Preprocessing(**steps), names, Learned(complete=False), fields is None
         )

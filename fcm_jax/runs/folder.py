@@ -78,6 +78,8 @@ def _identity(config: Config) -> dict[str, Any]:
     settings = {k: v for k, v in config.flatten().items() if not k.startswith(OPERATIONAL)}
     if config.model.weights:
         settings["model.weights"] = canonical_path(config.model.weights)
+    if config.data.labels:  # By name, so that it can move with the data, which has a checksum.
+        settings["data.labels"] = Path(config.data.labels).name
     return settings
 
 

@@ -1,7 +1,7 @@
 """Where arrays live, and how programs are compiled for that hardware."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
 import jax
@@ -20,9 +20,15 @@ CompilerOptions = dict[str, Any]
 _MEMORY_REMEDY = "Lower --batch-size or --data.image-size, or add --model.remat."
 
 
-def batch_sharding(devices: list[jax.Device] | None = None) -> NamedSharding:
-    """Split the leading axis over `devices`, by default all of them."""
-    return NamedSharding(Mesh(np.array(devices or jax.devices()), "batch"), PartitionSpec("batch"))
+def batch_sharding(batch_size: int = 0, devices: list[jax.Device] | None = None) -> NamedSharding:
+    """Split a batch over as many of `devices` as divide it, and as many in each process."""
+    everywhere = devices or jax.devices()
+    processes = sorted({device.process_index for device in everywhere})
+    groups = [[d for d in everywhere if d.process_index == process] for process in processes]
+    counts = range(1, min(map(len, groups)) + 1)
+    count = max(n for n in counts if batch_size % (n * len(groups)) == 0)
+    used = [device for group in groups for device in group[:count]]
+    return NamedSharding(Mesh(np.array(used), "batch"), PartitionSpec("batch"))
 
 
 def replicated(sharding: NamedSharding) -> NamedSharding:
@@ -39,9 +45,10 @@ def place(tree: T, sharding: NamedSharding) -> T:
     return jax.tree.map(put, tree)
 
 
-def describe_devices() -> str:
+def describe_devices(batch_size: int = 0) -> str:
+    """Those that such a batch is split over."""
     hosts = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
-    return f"{jax.device_count()} x {jax.devices()[0].device_kind}{hosts}"
+    return f"{batch_sharding(batch_size).num_devices} x {jax.devices()[0].device_kind}{hosts}"
 
 
 def compute_dtype(precision: str, device: jax.Device) -> np.dtype:
@@ -51,6 +58,11 @@ def compute_dtype(precision: str, device: jax.Device) -> np.dtype:
     capability = str(getattr(device, "compute_capability", "")).partition(".")[0]
     supported = device.platform == "tpu" or (capability.isdigit() and int(capability) >= 8)
     return jnp.dtype("bfloat16" if supported else "float32")
+
+
+def full_precision() -> AbstractContextManager[None]:
+    """For tracing. From Ampere on, a GPU would round float32 products' inputs to 10 bits."""
+    return jax.default_matmul_precision(jax.default_matmul_precision.value or "float32")
 
 
 def step_options(config: Config) -> CompilerOptions:

@@ -40,10 +40,10 @@ def gradient_row(recipe: Recipe, state: TrainState, batch: Batch) -> Row:
 def _measure(recipe: Recipe, state: TrainState, batch: Batch) -> OrderedDict[str, dict[str, Array]]:
     images, targets = steps.prepared(recipe, state, batch)
     probed = probe_loss(
-        Subject(recipe.model, not recipe.freeze_backbone),
+        Subject(recipe.model, not (recipe.freeze_backbone or recipe.freeze_statistics)),
         state.variables,
         images,
-        lambda logits: recipe.loss(logits, targets).mean(),
+        lambda logits: recipe.mean_loss(logits, targets),
         steps.random_streams(steps.model_key(state)),
     )
     pooled = rms(probed.pooled_gradient)

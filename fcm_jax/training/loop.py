@@ -13,7 +13,7 @@ from fcm_jax.inference import scoring
 from fcm_jax.models import Network
 from fcm_jax.models.types import Variables
 from fcm_jax.runs.state import Best, Snapshot
-from fcm_jax.runtime import cluster, devices
+from fcm_jax.runtime import cluster
 from fcm_jax.runtime.interrupts import deferred_closed_pipe, deferred_signals, stop_as
 from fcm_jax.training.callbacks import EarlyStopping, asks_to_stop, copied, period_of
 from fcm_jax.training.journal import Journal, starting_point
@@ -27,7 +27,7 @@ from fcm_jax.training.timetable import make_timetable, steps_per_call
 
 class Outcome(NamedTuple):
     snapshot: Snapshot
-    test: scoring.Score
+    test: scoring.Outcomes
     compile_seconds: float
     seconds_per_step: float
 
@@ -39,17 +39,17 @@ def run_loop(plan: Plan, recipe: Recipe, recorder: Recorder, catch_signals: bool
     journal = Journal(recorder, stepper.step, _remedy(plan))
     say(f"Compiled in {stepper.compile_seconds:.1f} s.")
 
-    def score(variables: Variables, split: Split) -> scoring.Score:
-        size, sharding = recipe.batch_size, devices.batch_sharding()
-        result = scoring.score(plan.card, variables, split, size, sharding)
-        journal.require_finite("the evaluation loss", stepper.step, result.loss)
+    def judge(variables: Variables, split: Split) -> scoring.Outcomes:
+        result = scoring.outcomes(plan.card, variables, split, recipe.batch_size, stepper.sharding)
+        journal.require_finite("the evaluation loss", stepper.step, result.losses)
         return result
 
     def validate(row: Row, best: Best | None) -> Best | None:
         name = "test" if best is None else "validation"
         variables = jax.device_get(stepper.state.candidate)
-        top1, _, loss, _ = score(variables, plan.dataset.splits()[name])
-        row |= {f"{name}_top1": top1, f"{name}_loss": loss}
+        score = judge(variables, plan.dataset.splits()[name]).score()
+        top1 = score.balanced_top1 if plan.config.balance_classes else score.top1
+        row |= {f"{name}_top1": top1, f"{name}_loss": score.loss}
         improved = best is not None and np.float32(top1) >= best.top1
         return Best(np.int32(stepper.step), np.float32(top1), variables) if improved else best
 
@@ -111,7 +111,7 @@ def run_loop(plan: Plan, recipe: Recipe, recorder: Recorder, catch_signals: bool
         stop_as(int(signal))
 
     snapshot = jax.device_get(Snapshot(stepper.state, best))
-    test = score(snapshot.reported()[1], plan.dataset.test)
+    test = judge(snapshot.reported()[1], plan.dataset.test)
     return Outcome(snapshot, test, stepper.compile_seconds, pace.typical)
 
 

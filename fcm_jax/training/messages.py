@@ -10,6 +10,7 @@ from fcm_jax._io.console import Progress, clock, say, warn
 from fcm_jax._io.tables import Row, cell_text
 from fcm_jax.data import Dataset
 from fcm_jax.inference import history
+from fcm_jax.inference.scoring import Outcomes, is_uneven
 from fcm_jax.runtime import cluster, devices
 from fcm_jax.training.plan import Plan
 from fcm_jax.training.steps import Recipe
@@ -59,7 +60,15 @@ def announce(plan: Plan, scored: Plan, recipe: Recipe, workdir: Path) -> None:
     if levels := card.preprocessing.decoding.levels:
         say(f"         Images with more than 8 bits are scaled from {levels[0]} to {levels[1]}.")
     _announce_classes(scored.dataset)
-    say(f"Devices: {devices.describe_devices()}" + ("" if card.own else f", {recipe.model.dtype}"))
+    used = devices.describe_devices(recipe.batch_size)
+    say(f"Devices: {used}" + ("" if card.own else f", {recipe.model.dtype}"))
+    if used != devices.describe_devices():
+        whole = recipe.batch_size + -recipe.batch_size % jax.device_count()
+        say(
+            f"         A batch of {recipe.batch_size} does not divide among all "
+            f"{jax.device_count()}. One of {whole} would."
+        )
+    say(f"Length:  {recipe.steps:,} steps of {recipe.batch_size:,} images")
     say(f"Folder:  {workdir}")
 
 
@@ -73,6 +82,17 @@ def _announce_classes(dataset: Dataset) -> None:
     if (rest := counts[CLASSES_SHOWN:, 0]).size:
         shown.append(f"and {len(rest):,} more, with {rest.min()} to {rest.max()} to train on")
     say(f"Classes: {', '.join(shown)} [{'/'.join(splits)}]")
-    if empty := [cell_text(names[number]) for number in np.flatnonzero(counts[:, 0] == 0)]:
-        some = ", ".join(empty[:CLASSES_SHOWN])
-        warn(f"no training images in {len(empty):,} of the classes: {some}")
+    if empty := [names[number] for number in np.flatnonzero(counts[:, 0] == 0)]:
+        warn(f"no training images in {_some_classes(empty)}")
+
+
+def warn_of_missed_classes(plan: Plan, test: Outcomes) -> None:
+    """Among uneven classes, the accuracy can look good without them."""
+    missed = [plan.card.class_names[number] for number in test.never_found()]
+    if missed and is_uneven(plan.dataset.train.labels):
+        remedy = "" if plan.config.balance_classes else ", or add --balance-classes"
+        warn(f"no test image was recognised in {_some_classes(missed)}. Add images{remedy}.")
+
+
+def _some_classes(names: list[str]) -> str:
+    return f"{len(names):,} of the classes: {', '.join(map(cell_text, names[:CLASSES_SHOWN]))}"

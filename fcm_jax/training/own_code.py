@@ -24,7 +24,7 @@ from fcm_jax.training.plan import Plan
 
 def describe(plan: Plan) -> dict[str, str]:
     """A digest of each part that was given, and the versions for which those hold."""
-    given, card, size = plan.experiment, plan.card, plan.config.batch_size
+    given, card, size = plan.experiment, plan.card, plan.batch_size
     if not given.own_code():
         return {}
     images = jax.ShapeDtypeStruct((size, *card.preprocessing.input_shape), jnp.float32)

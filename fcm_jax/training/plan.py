@@ -1,11 +1,13 @@
 """Settle everything that a config leaves open, and refuse what cannot work, before compiling."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import flax.linen as nn
 import jax
+import numpy as np
 import optax
 
 from fcm_jax.config import Config, DataConfig, Experiment, ModelConfig
@@ -24,13 +26,16 @@ from fcm_jax.models.types import Variables
 from fcm_jax.runs.card import Card
 from fcm_jax.runs.weights import Trained
 from fcm_jax.runtime import devices
+from fcm_jax.training.frozen import with_fitted_classifier
 from fcm_jax.training.optimizer import DEFAULT_RATES
 from fcm_jax.training.resuming import Earlier
 from fcm_jax.training.steps import Recipe
-from fcm_jax.training.transfer import transfer
+from fcm_jax.training.transfer import carried_over, transfer
 
 DEFAULT_MODEL = "fcm_resnet20"
 FINE_TUNING_RATE_SHARE = 0.1
+AUTO_EPOCHS, MIN_AUTO_STEPS = 4, 20
+MIN_AUTO_BATCH, MAX_AUTO_BATCH = 8, 128
 BYTES_PER_PARAMETER = 20  # float32: itself, its gradient, its momentum, and two in a checkpoint.
 
 
@@ -57,43 +62,69 @@ class Plan:
         share = FINE_TUNING_RATE_SHARE if model.weights and not model.freeze_backbone else 1
         return optimizer.learning_rate or share * DEFAULT_RATES[optimizer.name]
 
+    @property
+    def batch_size(self) -> int:
+        """For "auto", the power of two that is nearest to the root of the number of images."""
+        if self.config.batch_size != "auto":
+            return self.config.batch_size
+        examples = len(self.dataset.train)
+        size = max(2 ** round(math.log2(examples) / 2), MIN_AUTO_BATCH)
+        return max(2, min(size, MAX_AUTO_BATCH, examples))
+
+    @property
+    def steps(self) -> int:
+        config, epoch = self.config, len(self.dataset.train) // self.batch_size
+        if config.epochs:
+            return max(1, round(config.epochs * epoch))
+        return max(AUTO_EPOCHS * epoch, MIN_AUTO_STEPS) if config.steps == "auto" else config.steps
+
     def initial_variables(self) -> Variables:
-        fresh = self.card.initialize(self.config.seed)
-        return fresh if self.source is None else transfer(self.source, Trained(self.card, fresh))
+        if self.source is None:
+            return self.card.initialize(self.config.seed)
+        variables = transfer(self.source, self.card, self.config.seed)
+        if not self.config.model.head_first:
+            return variables
+        return with_fitted_classifier(
+            self.card, variables, self.dataset.train, self.batch_size, self.config.balance_classes
+        )
 
     def recipe(self) -> Recipe:
         config, examples = self.config, len(self.dataset.train)
-        if config.batch_size > examples:
+        if self.batch_size > examples:
             raise InputError(
-                f"batch_size {config.batch_size} is larger than the {examples} training images. "
+                f"batch_size {self.batch_size} is larger than the {examples} training images. "
                 f"Use --batch-size {examples} or less."
             )
-        if remainder := config.batch_size % jax.device_count():
+        if self.batch_size % jax.process_count():
+            whole = self.batch_size + -self.batch_size % jax.device_count()
             raise InputError(
-                f"batch_size {config.batch_size} cannot be divided among {jax.device_count()} "
-                f"devices. Use --batch-size {config.batch_size - remainder + jax.device_count()}."
+                f"batch_size {self.batch_size} cannot be divided among {jax.process_count()} "
+                f"processes. Use --batch-size {whole}."
             )
         if config.patience and self.dataset.validation is None:
             raise InputError(
                 "patience needs a validation split. Add --data.validation-fraction 0.1."
             )
-        steps = config.steps
-        if config.epochs:
-            steps = max(1, round(config.epochs * (examples // config.batch_size)))
-        if steps < config.optimizer.accumulate:
-            raise InputError(f"{steps} steps are too few for one update of optimizer.accumulate")
+        if self.steps < config.optimizer.accumulate:
+            raise InputError(
+                f"{self.steps} steps are too few for one update of optimizer.accumulate"
+            )
+        classes = len(self.card.class_names)
+        counts = np.bincount(self.dataset.train.labels, minlength=classes)
         given, data = self.experiment, config.data
         mixing = Mixing(data.mixup, data.cutmix) if data.mixup or data.cutmix else None
         return Recipe(
             self._training_model(),
             self._augmentation(),
             dataclasses.replace(config.optimizer, learning_rate=None),
-            steps,
-            config.batch_size,
+            self.steps,
+            self.batch_size,
             examples,
-            len(self.card.class_names),
+            classes,
             config.label_smoothing,
+            tuple(counts.tolist()) if config.balance_classes else None,
             config.model.freeze_backbone,
+            config.model.freeze_statistics,
             given.optimizer,
             given.loss or optax.softmax_cross_entropy,
             tuple(transform for transform in (mixing, given.transform) if transform),
@@ -109,10 +140,14 @@ class Plan:
     def _augmentation(self) -> Augmentation:
         data = self.config.data
         crop, flip = data.crop, data.flip
-        if crop == "auto":
+        # Without crops, a frozen backbone's features can be stored. Format-1 runs had crops.
+        stores = self.config.model.freeze_backbone and not self.card.preprocessing.decoding.format1
+        if crop == "auto" and stores:
+            crop = "none"
+        elif crop == "auto":
             crop = "resized" if self.dataset.crop_fraction < 1 else "shift"
         if flip == "auto":
-            flip = "random" if data.name.removeprefix("tfds:").startswith("cifar") else "none"
+            flip = "random" if data.set_name.startswith("cifar") else "none"
         return Augmentation(self.card.preprocessing, crop, flip, data.cutout)
 
 
@@ -125,11 +160,8 @@ def make_plan(
     """
     experiment = Experiment.of(definition)
     config, own = experiment.config, experiment.model
-    if own and (config.model.freeze_backbone or config.model.remat or config.precision != "auto"):
-        raise InputError(
-            "model.freeze_backbone, model.remat and precision apply only to our own networks. For "
-            "yours, use optax.freeze, nn.remat and its dtype."
-        )
+    if own:
+        _refuse_settings_of_our_networks(config)
     weights = None if earlier and earlier.has_weights else config.model.weights
     source = find_trained(weights, config.model.name) if weights else None
     if earlier:
@@ -163,8 +195,18 @@ def make_plan(
         card = Card(name, model, preprocessing, dataset.class_names)
     _refuse_if_too_large(card)
     if source:
-        transfer(source, Trained(card, card.shapes()))
+        carried_over(source, card)
     return Plan(experiment, dataset, card, source)
+
+
+def _refuse_settings_of_our_networks(config: Config) -> None:
+    names = ("freeze_backbone", "freeze_statistics", "head_first", "remat")
+    given = [f"model.{name}" for name in names if getattr(config.model, name)]
+    if given := given + ["precision"] * (config.precision != "auto"):
+        raise InputError(
+            f"these settings apply only to our own networks: {', '.join(given)}. For yours, use "
+            "optax.freeze, nn.remat and its dtype."
+        )
 
 
 def _name_of(model: nn.Module) -> str:

@@ -130,8 +130,10 @@ class Recorder(ExitStack):
         source: dict[str, str] | None,
         own_code: dict[str, str],
     ) -> None:
-        if config.data.dir:  # So that `evaluate` finds the data from any directory.
-            config = config.override({"data.dir": Path(config.data.dir).expanduser().absolute()})
+        # So that `evaluate` finds the data from any directory.
+        paths = {"dir": config.data.dir, "labels": config.data.labels}
+        absolute = {key: Path(path).expanduser().absolute() for key, path in paths.items() if path}
+        config = config.override({"data": absolute})
         record = {
             "format_version": FORMAT_VERSION,
             **dataclasses.asdict(config),

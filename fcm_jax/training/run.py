@@ -15,13 +15,14 @@ from fcm_jax.config.experiment import Callback
 from fcm_jax.data import Dataset
 from fcm_jax.data.fingerprints import Learned
 from fcm_jax.inference import history
+from fcm_jax.inference.scoring import is_uneven
 from fcm_jax.models.network import count_parameters
 from fcm_jax.runs.folder import RunFolder, Summary, default_workdir
 from fcm_jax.runs.weights import Trained
 from fcm_jax.runtime import cluster, devices
 from fcm_jax.training import own_code
 from fcm_jax.training.loop import Outcome, run_loop
-from fcm_jax.training.messages import announce
+from fcm_jax.training.messages import announce, warn_of_missed_classes
 from fcm_jax.training.plan import Plan, make_plan
 from fcm_jax.training.recorder import Recorder
 from fcm_jax.training.resuming import Earlier, agree_on, describe_source, find_earlier
@@ -95,6 +96,7 @@ def train(
 def _train(experiment: Experiment, dataset: Dataset | None, catch_signals: bool) -> Result:
     config = experiment.config
     cluster.join(config.cluster)
+    _prepare_kernels()
     with devices.explaining_out_of_memory():
         earlier = find_earlier(experiment, dataset)
         plan = make_plan(experiment, dataset, earlier)
@@ -119,10 +121,10 @@ def _train(experiment: Experiment, dataset: Dataset | None, catch_signals: bool)
                     warn(f"its score may include training images; see fcm-jax evaluate {workdir}")
                 return Result(workdir, summary)
             announce(plan, scored, recipe, workdir)
-            _prepare_kernels()
             outcome = run_loop(scored, recipe, recorder, catch_signals)
             summary = _summary(scored, outcome, len(plan.dataset.test) - len(scored.dataset.test))
             recorder.finish(Trained(scored.card, outcome.snapshot.reported()[1]), summary)
+    warn_of_missed_classes(scored, outcome.test)
     if not summary["test_trusted"]:
         warn(history.UNTRUSTED)
     return Result(workdir, summary if cluster.is_leader() else None)
@@ -171,13 +173,14 @@ def _summary(plan: Plan, outcome: Outcome, left_out: int) -> Summary:
         "steps": int(state.step),
         "reported_step": outcome.snapshot.reported()[0],
         "validation_top1": None if best is None else float(str(best.top1)),
-        **{f"test_{name}": value for name, value in outcome.test._asdict().items()},
+        **{f"test_{name}": value for name, value in outcome.test.score()._asdict().items()},
+        "uneven_classes": any(is_uneven(split.labels) for split in plan.dataset.splits().values()),
         "test_left_out": left_out,
         "test_trusted": plan.card.learned.complete,
         "parameters": count_parameters(state.variables),
         "compile_seconds": outcome.compile_seconds,
         "seconds_per_step": outcome.seconds_per_step,
-        "devices": devices.describe_devices(),
+        "devices": devices.describe_devices(plan.batch_size),
     }
 
 

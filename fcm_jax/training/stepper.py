@@ -12,7 +12,7 @@ from fcm_jax.config import DataConfig
 from fcm_jax.data import Split
 from fcm_jax.runs.state import TrainState
 from fcm_jax.runtime import cluster, devices
-from fcm_jax.training import feeds
+from fcm_jax.training import feeds, frozen
 from fcm_jax.training.gradient_log import gradient_row
 from fcm_jax.training.plan import Plan
 from fcm_jax.training.steps import Recipe
@@ -22,14 +22,18 @@ class Stepper:
     """Making one compiles the step, and refuses it if it cannot fit in memory."""
 
     def __init__(self, plan: Plan, recipe: Recipe, state: TrainState) -> None:
-        start, split, sharding = time.perf_counter(), plan.dataset.train, devices.batch_sharding()
+        config, split = plan.config, plan.dataset.train
+        self.sharding = sharding = devices.batch_sharding(recipe.batch_size)
         self.step, self.state = int(state.step), devices.place(state, devices.replicated(sharding))
         self._recipe = recipe
-        self._batches = feeds.HostBatches(recipe, split, plan.config.seed, sharding)
-        options = devices.step_options(plan.config)
+        self._batches = feeds.HostBatches(recipe, split, config.seed, sharding)
+        room = 0 if config.data.stream == "always" else _room_for_data()
+        stored = frozen.on_stored_features(plan.card, recipe, state.variables, split, room)
+        recipe, split = stored or (recipe, split)
+        start, options = time.perf_counter(), devices.step_options(config)
         self._feed: feeds.Feed = (
             feeds.StreamingFeed(recipe, self.state, self._batches, sharding, plan.rate, options)
-            if should_stream(plan.config.data, split)
+            if not stored and should_stream(config.data, split)
             else feeds.ResidentFeed(recipe, self.state, split, sharding, plan.rate, options)
         )
         devices.check_memory(self._feed.program)
@@ -57,5 +61,8 @@ def should_stream(config: DataConfig, split: Split) -> bool:
     """With "auto", images stay on the devices if they leave most of the memory to the step."""
     if config.stream != "auto":
         return config.stream == "always"
-    room = min(devices.free_bytes_per_device() // 8, 2**31 - 1)
-    return bool(cluster.largest(math.prod(split.images.shape) > room)[0])
+    return bool(cluster.largest(math.prod(split.images.shape) > _room_for_data())[0])
+
+
+def _room_for_data() -> int:
+    return min(devices.free_bytes_per_device() // 8, 2**31 - 1)

@@ -1,17 +1,18 @@
 """Training as pure functions. All randomness comes from the seed and the step number."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array, lax
 from jax.sharding import NamedSharding
 
 from fcm_jax.config import OptimizerConfig
-from fcm_jax.data.augment import Augmentation
 from fcm_jax.models.types import Images, Labels, Logits, Pixels, Variables
 from fcm_jax.models.watching import mode_arguments
 from fcm_jax.runs.state import TrainState
@@ -29,18 +30,21 @@ Metrics = dict[str, Array]
 class Recipe:
     """What is fixed at compile time. The seed and the rate are not, so sweeps share a program.
 
-    `rule` takes the place of the one that `optimizer` names.
+    `rule` takes the place of the one that `optimizer` names. `class_counts` is given if the
+    classes are to be balanced.
     """
 
     model: nn.Module = field(hash=False)
-    augmentation: Augmentation
+    augmentation: Callable[[Array, Array, Array], Array]
     optimizer: OptimizerConfig
     steps: int
     batch_size: int
     examples: int
     classes: int
     label_smoothing: float
+    class_counts: tuple[int, ...] | None
     freeze_backbone: bool
+    freeze_statistics: bool
     rule: optax.GradientTransformation | None = field(hash=False)
     loss: "Loss" = field(hash=False)
     transforms: "tuple[Transform, ...]" = field(hash=False)
@@ -49,6 +53,13 @@ class Recipe:
     def steps_per_epoch(self) -> int:
         """An epoch leaves out the remainder of its shuffle, so each leaves out other images."""
         return self.examples // self.batch_size
+
+    def mean_loss(self, logits: Logits, targets: Array) -> Array:
+        logits = logits.astype(jnp.float32)
+        if self.class_counts:
+            # Told how common each class is, the network need not learn it (Menon et al. 2021).
+            logits += np.log(np.maximum([self.class_counts], 1), dtype=np.float32)
+        return self.loss(logits, targets).mean()
 
     def update_rule(self, rate: float | Array) -> optax.GradientTransformation:
         rule = self.rule or named_rule(self.optimizer, self.schedule(rate))
@@ -116,11 +127,12 @@ def loss_gradient(
     """The gradient, with the new BatchNorm statistics and the batch's metrics."""
     images, targets = prepared(recipe, state, batch)
     options = {"freeze_backbone": True} if recipe.freeze_backbone else {}
+    options |= {"train": False} if recipe.freeze_statistics else {}
 
     def objective(params: Any) -> tuple[Array, tuple[Variables, Metrics]]:
         variables = {**state.variables, "params": params}
         logits, statistics = forward(recipe.model, variables, images, model_key(state), **options)
-        loss = recipe.loss(logits.astype(jnp.float32), targets).mean()
+        loss = recipe.mean_loss(logits, targets)
         accuracy = (logits.argmax(-1) == targets.argmax(-1)).mean()
         return loss, (dict(statistics), {"loss": loss, "accuracy": accuracy})
 

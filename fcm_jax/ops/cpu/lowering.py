@@ -70,13 +70,14 @@ def _forward(layer: Layer, total: Total, inputs: Inputs) -> Results:
     # XLA drops whichever of these calls has no use.
     if layer.epsilon is not None or gain is not None:
         raw, _, sums = calls.convolve(bare, images, kernel)
-    if layer.epsilon is None:
-        finish = functools.partial(calls.convolve, images=images, weights=kernel)
-    else:
+    if layer.epsilon is not None:
         mean, square = total(sums) / total(_pixels(plan))
         variance = jnp.maximum(square - jnp.square(mean), 0)
         gain, shift = reference.standardizing(mean, variance, layer.epsilon, gain, shift)
+    if layer.epsilon is not None or (gain is not None and layer.differentiated):
         finish = functools.partial(calls.finish, raw=raw)
+    else:
+        finish = functools.partial(calls.convolve, images=images, weights=kernel)
     output, pooled, _ = finish(plan, gain=gain, shift=shift, shortcut=shortcut)
     activation = None
     if shortcut is not None or plan.relu_output:

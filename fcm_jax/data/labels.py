@@ -1,0 +1,180 @@
+"""The classes and splits of a folder's images, from a CSV file or else from their folders."""
+
+import contextlib
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from fcm_jax._io.console import say, warn
+from fcm_jax.config import DataConfig
+from fcm_jax.data import columns
+from fcm_jax.data.file_names import FileNames
+from fcm_jax.data.listing import Classes, find_images, find_splits
+from fcm_jax.data.sheet import Sheet, read_sheet
+from fcm_jax.data.split_names import SPLIT_NAMES, SplitName, split_name
+from fcm_jax.errors import InputError
+
+METADATA = "metadata.csv"
+SHOWN = 5
+
+
+class Entry(NamedTuple):
+    path: str
+    label: str
+    split: str
+    place: str
+
+
+def find_labelled(root: Path, config: DataConfig) -> dict[str, Classes]:
+    """Like `find_splits`, and with the same result for the same labels."""
+    if config.labels and root.is_dir():
+        tables = {Path(config.labels).expanduser(): root}
+    else:
+        tables = {path: path.parent for path in _metadata_files(root)}
+    if not tables:
+        if config.label_column:
+            raise InputError(
+                f"data.label_column is set, but {root} has no {METADATA}. Add --data.labels."
+            )
+        return _from_folders(root)
+    images = {folder: list(find_images(folder)) for folder in tables.values()}
+    names = {folder: FileNames(paths, folder) for folder, paths in images.items()}
+    sheets: dict[Path, Sheet] = {}
+    problem = None
+    try:
+        sheets = {path: read_sheet(path, names[folder]) for path, folder in tables.items()}
+    except InputError as error:
+        problem = error
+    has_labels = any(columns.names_labels(name) for s in sheets.values() for name in s.others)
+    if not (has_labels or config.labels or config.label_column) and (found := _class_folders(root)):
+        reason = problem or f"{next(iter(tables))} has no column named label"
+        say(f"The classes are the folders, as {reason}. --data.label-column names another.")
+        return found
+    if problem:
+        raise problem
+    entries = [
+        entry
+        for path, sheet in sheets.items()
+        for entry in _entries(path, sheet, names[tables[path]], root, config)
+    ]
+    listed = {entry.path for entry in entries}
+    everything = images.get(root) or find_images(root)
+    if unlisted := [path for path in everything if path not in listed]:
+        warn(f"{len(unlisted):,} images have no label and are left out, such as {unlisted[0]}")
+    return _grouped(entries)
+
+
+def _metadata_files(root: Path) -> list[Path]:
+    """Beside all the images, or beside those of each split."""
+
+    def inside(folder: Path) -> list[Path]:
+        return [path for path in sorted(folder.iterdir()) if path.name.lower() == METADATA]
+
+    if not root.is_dir():
+        return []
+    splits = [path for path in sorted(root.iterdir()) if split_name(path.name) and path.is_dir()]
+    return inside(root) or [path for folder in splits for path in inside(folder)]
+
+
+def _from_folders(root: Path) -> dict[str, Classes]:
+    try:
+        return find_splits(root)
+    except InputError as error:
+        if tables := sorted(root.glob("*.[ct]sv")):
+            raise InputError(
+                f"{error}\nIf {tables[0]} has the labels, give it as --data.labels."
+            ) from error
+        raise
+
+
+def _class_folders(root: Path) -> dict[str, Classes] | None:
+    with contextlib.suppress(InputError):
+        splits = find_splits(root)
+        return splits if len(next(iter(splits.values()))) > 1 else None
+    return None
+
+
+def _entries(
+    table: Path, sheet: Sheet, names: FileNames, root: Path, config: DataConfig
+) -> Iterator[Entry]:
+    splits = _split_column(table, sheet)
+    others = {name: values for name, values in sheet.others.items() if values is not splits}
+    labels = others[columns.label_column(others, config.label_column, table)]
+    missing = []
+    for row, (line, cell, label) in enumerate(zip(sheet.lines, sheet.files, labels, strict=True)):
+        place, paths = f"line {line} of {table}", names.find(cell)
+        if not label:
+            continue
+        if len(paths) > 1:
+            raise InputError(
+                f"{cell!r} in {place} could be {paths[0]} or {paths[1]}. Give its folder and "
+                "extension there, or point --data.dir at the folder that is meant."
+            )
+        if not paths:
+            missing.append(f"{cell!r} in line {line}")
+            continue
+        split = (
+            split_name(splits[row])
+            if splits
+            else _split_by_folder(Path(paths[0]).relative_to(root))
+        )
+        yield Entry(paths[0], label, split.split if split else "train", place)
+    if missing:
+        listing = f"{table} names {len(missing):,} images that are not in {root}, such as "
+        listing += ", ".join(missing[:SHOWN])
+        if not config.skip_unreadable:
+            raise InputError(f"{listing}. Fix those rows, or add --data.skip-unreadable.")
+        warn(f"{listing}. They are left out.")
+
+
+def _split_by_folder(path: Path) -> SplitName | None:
+    """Only by a plain name, as a class's folder may be called bullet_train."""
+    name = split_name(path.parts[0]) if len(path.parts) > 1 else None
+    return None if name is None or name.rest else name
+
+
+def _split_column(table: Path, sheet: Sheet) -> list[str] | None:
+    for heading, values in sheet.others.items():
+        known = {value for value in set(values) if split_name(value)}
+        if columns.names_splits(heading) and known:
+            if unknown := set(values) - known:
+                raise InputError(
+                    f"the column {heading!r} of {table} has {min(unknown)!r}, which is not train, "
+                    "validation or test"
+                )
+            return values
+    return None
+
+
+def _grouped(entries: list[Entry]) -> dict[str, Classes]:
+    if not entries:
+        raise InputError("no image in the folder has a label")
+    spellings = _usual_spellings([entry.label for entry in entries])
+    chosen: dict[str, Entry] = {}
+    for entry in (each._replace(label=spellings[each.label]) for each in entries):
+        if (first := chosen.setdefault(entry.path, entry))[:3] != entry[:3]:
+            raise InputError(
+                f"{entry.path} is {first.label!r} ({first.split}) in {first.place}, but "
+                f"{entry.label!r} ({entry.split}) in {entry.place}. Keep one of the rows."
+            )
+    splits: dict[str, Classes] = {name: {} for name in SPLIT_NAMES}
+    for path, label, split, _ in sorted(
+        chosen.values(), key=lambda e: (e.label, Path(e.path).parts)
+    ):
+        splits[split].setdefault(label, []).append(path)
+    return {name: classes for name, classes in splits.items() if classes}
+
+
+def _usual_spellings(labels: list[str]) -> dict[str, str]:
+    """A spreadsheet may correct "cat" to "Cat", but "A" and "a" may well be two classes."""
+    groups = defaultdict[str, list[str]](list)
+    counts = Counter(labels)
+    for label in sorted(counts, key=lambda label: (counts[label], label), reverse=True):
+        composed = unicodedata.normalize("NFC", label)
+        groups[composed.casefold() if len(composed) > 1 else composed].append(label)
+    for group in groups.values():
+        if len(group) > 1:
+            warn(f"the labels {' and '.join(map(repr, group))} are taken for one class")
+    return {x: unicodedata.normalize("NFC", group[0]) for group in groups.values() for x in group}
