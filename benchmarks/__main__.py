@@ -14,7 +14,7 @@ import tyro
 
 from benchmarks.cases import cases
 from benchmarks.job import Job
-from benchmarks.worker import BFLOAT16, OURS, PEERS, RUNTIMES, Worker, contenders
+from benchmarks.worker import BFLOAT16, OURS, PEERS, RUNTIMES, TRIALS, Worker, contenders
 from fcm_jax._io.tables import Table, markdown
 
 MAX_STEPS_PER_TURN = 500
@@ -106,7 +106,7 @@ def _disagreements(ready: dict[Worker, Any], gpu: bool) -> dict[Worker, float]:
 
 
 def main(options: Options) -> None:
-    if unknown := set(options.contenders or ()) - {*OURS, *PEERS, *RUNTIMES, BFLOAT16}:
+    if unknown := set(options.contenders or ()) - {*OURS, *TRIALS, *PEERS, *RUNTIMES, BFLOAT16}:
         sys.exit(f"no such contender: {', '.join(sorted(unknown))}")
     os.environ["JAX_PLATFORMS"] = "cpu"  # This process only prepares the jobs.
     from benchmarks.ours import make_job
@@ -116,13 +116,17 @@ def main(options: Options) -> None:
         for mode in (mode for mode in case.modes if mode in options.modes):
             job = make_job(case, mode == "train", options.gpu)
             possible = contenders(job.train, job.gpu)
-            names = [name for name in options.contenders or possible if name in possible]
+            usual = [name for name in possible if job.gpu or name not in TRIALS]
+            names = [name for name in options.contenders or usual if name in possible]
             if set(names) & set(RUNTIMES):
                 from benchmarks.pytorch import to_onnx
 
                 job = dataclasses.replace(job, onnx=to_onnx(job))
             table = measure(job, names, options)
             print(f"### {name}, {mode}\n\n{markdown(table)}", flush=True)
+            missing = set(names) - {row["contender"] for row in table} - TRIALS.keys()
+            if options.contenders and missing:
+                sys.exit(f"{min(missing)} was asked for, but did not start")
 
 
 if __name__ == "__main__":

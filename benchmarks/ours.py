@@ -15,13 +15,6 @@ from fcm_jax.runtime import devices
 from fcm_jax.training import feeds, steps
 from fcm_jax.training.plan import Plan, make_plan
 
-# Untested leads for GPUs: put the convolutions into CUDA graphs too.
-GRAPH_OPTIONS = {
-    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,"
-    "DYNAMIC_SLICE_FUSION,CONVOLUTION",
-    "xla_gpu_graph_min_graph_size": 1,
-}
-
 
 def plan_for(case: Case, changes: dict[str, Any] | None = None) -> Plan:
     random = np.random.default_rng(0)
@@ -93,7 +86,7 @@ def start_training(
 ) -> tuple[Run, jax.stages.Compiled]:
     recipe, sharding = plan.recipe(), devices.batch_sharding()
     state = devices.place(steps.initial_state(recipe, variables, 0), devices.replicated(sharding))
-    options = devices.step_options(plan.config) | (options or {})
+    options = plan.options | (options or {})
     feed = feeds.ResidentFeed(recipe, state, plan.dataset.train, sharding, plan.rate, options)
 
     def run(count: int) -> np.ndarray:

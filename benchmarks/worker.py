@@ -11,8 +11,10 @@ from typing import Any
 from unittest import mock
 
 from benchmarks.job import Job, Run
+from benchmarks.option_sets import OPTION_SETS
 
-OURS = ("fcm-jax", "fcm-jax-import", "fcm-jax-graphs")
+OURS = ("fcm-jax", "fcm-jax-import")
+TRIALS = {f"fcm-jax-{name}": options for name, options in OPTION_SETS.items()}
 PEERS = ("flax", "torch", "torch-channels-last", "torch-compile")
 RUNTIMES = ("openvino", "onnxruntime")
 BFLOAT16 = "torch-bfloat16"
@@ -25,8 +27,8 @@ PEERS_ALLOCATOR = (
 
 
 def contenders(train: bool, gpu: bool) -> list[str]:
-    """All that apply."""
-    names = [*OURS[: 3 if gpu and train else 2], *PEERS]
+    """All that can run. `TRIALS` can on a CPU too, but differ from "fcm-jax" only on a GPU."""
+    names = [*OURS, *(TRIALS if train else ()), *PEERS]
     if not gpu and "bf16" in Path("/proc/cpuinfo").read_text():
         names.append(BFLOAT16)
     return names if gpu or train else [*names, *RUNTIMES]
@@ -39,7 +41,10 @@ class Worker:
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
             "JAX_PLATFORMS": "cuda" if job.gpu else "cpu",
         }
-        if name not in (*OURS, "flax"):
+        if job.gpu:  # We would otherwise take every card, and PyTorch one.
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+            environment["CUDA_VISIBLE_DEVICES"] = visible.partition(",")[0]
+        if name not in (*OURS, *TRIALS, "flax"):
             environment["GLIBC_TUNABLES"] = PEERS_ALLOCATOR
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
@@ -96,8 +101,8 @@ def _build(name: str, job: Job) -> Run:
         return getattr(runtimes, name)(job)
     from benchmarks import ours, stock_flax
 
-    if name == "fcm-jax-graphs":
-        return ours.command_line(job, ours.GRAPH_OPTIONS)
+    if name in TRIALS:
+        return ours.command_line(job, TRIALS[name])
     return {
         "fcm-jax": ours.command_line,
         "fcm-jax-import": ours.imported,

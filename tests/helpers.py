@@ -1,4 +1,5 @@
 import os
+import shutil
 import struct
 import subprocess
 import sys
@@ -130,6 +131,15 @@ def linear_profile(space):
     header = struct.pack(">III", 128 + len(table + data), 0, 0x02100000) + b"mntr" + space + b"XYZ "
     header += bytes(12) + b"acsp" + bytes(28) + white[8:]
     return header.ljust(128, b"\0") + table + data
+
+
+def rewound(source, folder):
+    """A copy of a finished run as it was at its last checkpoint but one."""
+    shutil.copytree(source, folder)
+    shutil.rmtree(folder / "checkpoints" / str(checkpoints.saved_steps(folder / "checkpoints")[-1]))
+    for name in ("summary.json", "weights.safetensors"):
+        (folder / name).unlink()
+    return folder
 
 
 def contents(folder):

@@ -1,8 +1,12 @@
 """The benchmark must fail when its figures would mean nothing."""
 
+import json
+import time
+
 import pytest
 
 from benchmarks import __main__ as benchmark
+from benchmarks import gpu_plan, gpu_report
 from benchmarks.job import Job
 
 
@@ -38,3 +42,42 @@ def test_it_fails_if_ours_dies_or_disagrees(ours, monkeypatch):
 def test_a_peer_that_dies_is_left_out(monkeypatch):
     rows = table(monkeypatch, {"fcm-jax": 2.0, "openvino": None, "torch": 2.0001})
     assert [row["contender"] for row in rows] == ["fcm-jax", "torch"]
+
+
+def test_launches_and_their_bytes_are_counted_in_the_busiest_computation():
+    program = """%small (x: f32[9]) -> f32[9] {
+  %x = f32[9]{0} parameter(0)
+}
+%body (p: bf16[4,8]) -> pred[4] {
+  %p = bf16[4,8]{1,0} parameter(0)
+  %conv = (bf16[4,8]{1,0}, u8[0]{0}) custom-call(%p, %p), custom_call_target="conv"
+  %out = bf16[4,8]{1,0} get-tuple-element(%conv), index=0
+  %all-reduce.1 = f32[] all-reduce(%out), to_apply=%small
+  ROOT %sign = pred[4]{0} fusion(%out), calls=%small
+}"""
+    expected = {"launches": 3, "bytes": 3 * 64 + (64 + 4) + (64 + 4), "exchanges": 1}
+    assert gpu_plan.count_launches(program) == expected
+
+
+def test_the_gpu_report_stops_in_time_and_goes_on_with_what_is_not_done(tmp_path, monkeypatch):
+    def item(name, then="pass"):
+        return gpu_report.Item(
+            name, ("-c", f"import time; open(r'{tmp_path / name}', 'a').write('x'); {then}")
+        )
+
+    def report(*items, seconds):
+        monkeypatch.setattr(gpu_report, "items", lambda *_: items)
+        minutes = (seconds + gpu_report.SECONDS_FOR_TABLES) / 60
+        gpu_report.main(gpu_report.Options(minutes, tmp_path, rehearse=True))
+
+    start = time.monotonic()
+    with pytest.raises(SystemExit, match="Failed: tests"):
+        report(
+            item("tests", "1 / 0"), item("a"), item("b", "time.sleep(200)"), item("c"), seconds=5
+        )
+    assert time.monotonic() - start < 100
+    outcomes = json.loads((tmp_path / "rehearsal" / "outcomes.json").read_text())
+    assert outcomes == {"tests": "failed", "a": "done", "b": "stopped"}
+    assert "do not trust" in (tmp_path / "rehearsal" / "report.md").read_text()
+    report(*map(item, ("tests", "a", "b", "c")), seconds=100)
+    assert [len((tmp_path / name).read_text()) for name in ("tests", "a", "b", "c")] == [2, 1, 2, 1]

@@ -114,7 +114,7 @@ def test_a_model_remembers_its_images_and_those_of_its_source(capsys):
     assert second["test_examples"] == held.count("test") > 0
     assert second["test_left_out"] == held.count("train") > 0
     Path("second/weights.safetensors").unlink()
-    for images in (None, Path("photos")):
+    for images in (None, DataConfig("folder", "photos")):
         assert evaluate_run(Path("second"), images).score.examples == held.count("test")
 
 
@@ -134,7 +134,7 @@ def test_copies_in_a_users_own_test_split_are_left_out():
 def test_a_benchmarks_own_repeats_stay_in_its_test_set(monkeypatch):
     images, labels = noise(50), np.arange(50) % 2
     official = Dataset.from_arrays((images[:40], labels[:40]), (images[37:], labels[37:]))
-    monkeypatch.setattr("fcm_jax.data.built_in.load_mnist", lambda root: official)
+    monkeypatch.setattr("fcm_jax.data.built_in.load_mnist", lambda *_: official)
     assert (
         train(tiny_config("run", steps=2, **{"data.name": "mnist"})).summary["test_examples"] == 13
     )
@@ -173,7 +173,7 @@ def test_an_old_run_keeps_its_folder_split_and_scale(old_run):
     result = train(config.override({"data.dir": "./photos/", "checkpoint_every": 7}))
     assert result.workdir == run
     assert result.summary["test_loss"] == pytest.approx(expected, rel=1e-4)
-    evaluation = evaluate_run(run, Path("photos"))
+    evaluation = evaluate_run(run, DataConfig("folder", "photos"))
     assert (evaluation.left_out, evaluation.trusted) == (80, True)
     assert evaluation.score.loss == pytest.approx(expected, rel=1e-4)
 
@@ -186,7 +186,7 @@ def test_fine_tuning_works_out_what_an_old_run_learned_or_says_that_it_cannot(ol
     summary = train(tuning.override({"workdir": "tuned"})).summary
     assert summary["test_trusted"]
     assert summary["test_left_out"] > summary["test_examples"]
-    assert evaluate_run(run, Path("photos")).left_out == 80
+    assert evaluate_run(run, DataConfig("folder", "photos")).left_out == 80
 
     Path("photos/a/00.png").unlink()
     assert not train(tuning.override({"workdir": "unsure"})).summary["test_trusted"]

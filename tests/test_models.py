@@ -14,7 +14,7 @@ from fcm_jax.models.layers import BatchNorm
 from fcm_jax.models.network import count_parameters
 from fcm_jax.models.probing import intercept
 from fcm_jax.models.sizes import measure_size
-from fcm_jax.runtime.devices import step_options
+from fcm_jax.runtime.compiler_options import options_for
 
 # From He et al., torchvision, Keras and Zagoruyko's code: the class count, and the parameters.
 PUBLISHED = {
@@ -180,7 +180,7 @@ def test_remat_saves_memory():
         def loss(variables, model=model):
             return model.apply(variables, images, train=True, mutable=True)[0].var()
 
-        options = step_options(Config().override({"model.remat": remat}))
+        options = options_for(Config().override({"model.remat": remat}), "cpu", 1)
         program = jax.jit(jax.grad(loss)).lower(variables).compile(options)
         results[remat] = program.memory_analysis().temp_size_in_bytes, program(variables)
     assert results[True][0] < 0.6 * results[False][0]

@@ -188,8 +188,8 @@ def test_mixed_targets_are_the_shares_of_the_pixels(mixing, values):
 
 
 def test_a_sweep_over_rates_compiles_once(tmp_path, monkeypatch):
-    traces, step = [], steps.train_step
-    monkeypatch.setattr(steps, "train_step", lambda *args: traces.append(1) or step(*args))
+    traces, step = [], steps.updated
+    monkeypatch.setattr(steps, "updated", lambda *args: traces.append(1) or step(*args))
     jax.clear_caches()
     for rate in (0.01, 0.03):
         train(

@@ -1,11 +1,11 @@
 """Faults and clusters, with real processes."""
 
+import contextlib
 import fcntl
 import os
 import pty
 import random
 import resource
-import shutil
 import signal
 import socket
 import subprocess
@@ -15,7 +15,7 @@ import time
 
 import numpy as np
 import pytest
-from helpers import ROOT, assert_identical, contents, finish, start_training
+from helpers import ROOT, assert_identical, contents, finish, rewound, start_training
 
 import fcm_jax
 from fcm_jax.runs import checkpoints
@@ -151,15 +151,6 @@ def test_documented_modules_resolve_on_first_use():
     subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
 
 
-def rewound(source, folder):
-    """A copy of a finished run as it was at its last checkpoint but one."""
-    shutil.copytree(source, folder)
-    shutil.rmtree(folder / "checkpoints" / str(saved(folder)[-1]))
-    for name in ("summary.json", "weights.safetensors"):
-        (folder / name).unlink()
-    return folder
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("limit", [5_000, 16_000], ids=["in the log", "in the checkpoint"])
 def test_a_full_disk_leaves_the_last_checkpoint_whole(unbroken, tmp_path, limit):
@@ -182,29 +173,80 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(unbroken, tmp_path, limit)
 SHORT = {"steps": 8, "checkpoint_every": 4, "eval_every": 4}
 
 
+@contextlib.contextmanager
+def cluster(folder, *changes, devices=1):
+    """A process on loopback for each set of changes."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    shared = {"cluster.coordinator": address, "cluster.processes": len(changes), **SHORT}
+    script = ROOT / "tests" / "loopback_main.py"
+    started = [
+        start_training(
+            folder, devices=devices, script=script, **{**shared, "cluster.process_id": n, **own}
+        )
+        for n, own in enumerate(changes)
+    ]
+    try:
+        yield started
+    finally:
+        for process in started:
+            process.kill()
+            process.wait()
+            process.stdout.close()
+
+
 def train_on(layout, folder, status=0, **changes):
     processes, devices = layout
     if processes == 1:
         return [finish(start_training(folder, devices=devices, **SHORT, **changes), status)]
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    cluster = {"cluster.coordinator": address, "cluster.processes": processes, **SHORT, **changes}
-    script = ROOT / "tests" / "loopback_main.py"
-    started = [
-        start_training(
-            folder, devices=devices, script=script, **cluster, **{"cluster.process_id": n}
-        )
-        for n in range(processes)
-    ]
-    try:
-        return [
-            finish(process, status if n == 0 else min(status, 1))
-            for n, process in enumerate(started)
-        ]
-    finally:
+    with cluster(folder, *[changes] * processes, devices=devices) as started:
+        return [finish(each, min(status, 1) if n else status) for n, each in enumerate(started)]
+
+
+def digits_config(path, before_loading="pass"):
+    """A config file that runs a statement of its own when the digits are loaded."""
+    path.write_text(f"""
+import dataclasses, pathlib, time
+from fcm_jax import Config
+from fcm_jax.data import built_in
+def load(usual=built_in.load_digits):
+    data = usual()
+    {before_loading}
+    return data
+built_in.load_digits, config = load, Config()
+""")
+    return {"config": path}
+
+
+@pytest.mark.slow
+def test_processes_with_other_settings_or_data_are_not_one_run(tmp_path):
+    swapped = digits_config(tmp_path / "other.py", "data.train.labels[:2] = 9")
+    for change, named in (({"seed": 1}, "seed: "), (swapped, "the data: ")):
+        with cluster(tmp_path / "run", {}, change) as started:
+            assert all(named in finish(process, 2) for process in started)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+def test_a_host_that_is_slow_to_load_is_waited_for_on_the_devices_that_divide(tmp_path):
+    slow = digits_config(tmp_path / "slow.py", "time.sleep(40)")
+    with cluster(tmp_path / "run", {}, slow, devices=3) as started:
+        leader, _ = map(finish, started)
+    assert "4 x cpu in 2 processes" in leader
+
+
+@pytest.mark.slow
+def test_sigterm_before_the_first_step_is_not_lost(tmp_path):
+    loading = tmp_path / "loading"
+    slow = digits_config(
+        tmp_path / "slow.py", f"pathlib.Path({str(loading)!r}).touch(); time.sleep(250)"
+    )
+    with cluster(tmp_path / "run", {}, slow) as started:
+        wait_for(loading.exists, started[1])
         for process in started:
-            process.kill()
+            process.terminate()
+        assert [process.wait(20) for process in started] == [-signal.SIGTERM] * 2
 
 
 @pytest.mark.slow

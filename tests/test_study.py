@@ -37,8 +37,8 @@ def test_the_interval_of_students_sleep_data():
 
 def test_a_sharded_study_resumes_counts_divergence_and_reports(tmp_path, capsys, monkeypatch):
     (tmp_path / "study.py").write_text(STUDY)
-    workdir, traces, step = tmp_path / "study", [], steps.train_step
-    monkeypatch.setattr(steps, "train_step", lambda *args: traces.append(1) or step(*args))
+    workdir, traces, step = tmp_path / "study", [], steps.updated
+    monkeypatch.setattr(steps, "updated", lambda *args: traces.append(1) or step(*args))
     command = ["study", "--config", str(tmp_path / "study.py"), "--workdir", str(workdir)]
     jax.clear_caches()
     assert main([*command, "--shard", "0", "--shards", "2"]) == 0

@@ -15,6 +15,7 @@ from fcm_jax.models import Network
 from fcm_jax.models.probing import intercept, layer_name
 from fcm_jax.models.types import Images, Variables
 from fcm_jax.models.units import Unit
+from fcm_jax.runtime.devices import full_precision
 
 
 def signal_propagation(
@@ -39,7 +40,7 @@ def signal_propagation(
 
     Examples:
         >>> from fcm_jax.models import create_model
-        >>> model = create_model("fcm_resnet20", units=(1,), widths=(4,))
+            >>> model = create_model("fcm_resnet20", units=(1,), widths=(4,))
         >>> images = jax.random.normal(jax.random.key(0), (4, 8, 8, 3))
         >>> variables = model.init(jax.random.key(1), images, train=False)
         >>> round(signal_propagation(model, variables, images)[0]["branch_variance"], 2)
@@ -63,6 +64,6 @@ def _measure(model: nn.Module, variables: Variables, images: Images, train: bool
             row[f"{place}_variance"] = value.var((0, 1, 2)).mean()
         return output, layers
 
-    with intercept(Unit, at_unit):
+    with intercept(Unit, at_unit), full_precision():
         model.apply(variables, images, train=train, mutable="batch_stats")
     return rows

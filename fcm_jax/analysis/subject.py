@@ -11,6 +11,7 @@ from fcm_jax.errors import InputError
 from fcm_jax.models.any_backbone import WithFCMHead
 from fcm_jax.models.types import Images, Logits, Variables
 from fcm_jax.models.watching import COLLECTION, Layers, mode_arguments
+from fcm_jax.runtime.devices import full_precision
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,10 @@ class Subject:
         mutable = [COLLECTION, *(name for name in variables if name != "params")]
         keys = dict(rngs or dict.fromkeys(("params", "dropout"), jax.random.key(0)))
         mode = mode_arguments(self.model, self.train)
-        logits, changed = self.model.apply(variables, images, **mode, rngs=keys, mutable=mutable)
+        with full_precision():
+            logits, changed = self.model.apply(
+                variables, images, **mode, rngs=keys, mutable=mutable
+            )
         if getattr(logits, "ndim", None) != 2:
             raise InputError(
                 "the model must return logits of shape (batch, classes), not "

@@ -62,7 +62,7 @@ def evaluate(arguments: Sequence[str]) -> None:
             label_column=given.label_column,
             skip_unreadable=given.skip_unreadable,
         )
-    evaluation = evaluate_run(run, _load(given), images, given.data_dir)
+    evaluation = evaluate_run(run, images, given.data_dir, _load(given))
     table = [{k: v for k, v in row.items() if k != "accuracy"} for row in evaluation.per_class()]
     print(aligned(table), "", *evaluation.describe(), sep="\n")
     out = given.out or _unused((run if run.is_dir() else Path()) / "evaluation")
@@ -149,7 +149,8 @@ def study(arguments: Sequence[str]) -> None:
     from fcm_jax.studies.report import readable, results_table
     from fcm_jax.studies.study import run_study
 
-    join_slurm_step(Experiment.of(next(iter(definition.arms.values()))).config.cluster)
+    if not given.alone:
+        join_slurm_step(Experiment.of(next(iter(definition.arms.values()))).config.cluster)
     changes = {"steps": given.steps, "data.dir": given.data_dir}
     overrides = {name: value for name, value in changes.items() if value is not None}
     run_study(definition, given.workdir, overrides, given.shard, given.shards, catch_signals=True)
@@ -178,7 +179,9 @@ def models(arguments: Sequence[str]) -> None:
     """List the networks with their parameters and FLOPs."""
     parse(options.Models, models, arguments)
     from fcm_jax.models.sizes import model_table
+    from fcm_jax.runtime import backend
 
+    backend.start()
     print(aligned(model_table()))
 
 

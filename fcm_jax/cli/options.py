@@ -116,6 +116,8 @@ class RunStudy:
     """Which share of the runs to do, from 0: a job array's index."""
     shards: int = 1
     """How many shares there are."""
+    alone: Annotated[bool, tyro.conf.arg(name="cluster.alone")] = False
+    """Do not join the other tasks of an srun, as each has a share of its own."""
 
 
 @dataclass(frozen=True)

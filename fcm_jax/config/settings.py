@@ -153,12 +153,15 @@ class ClusterConfig(Settings):
     """How many processes take part."""
     process_id: int | None = None
     """This process's number, from 0."""
+    alone: bool = False
+    """Do not join the other tasks of an srun, as each is a run of its own."""
 
     def check(self) -> None:
         self.require_within(1, None, "processes")
         self.require_within(0, self.processes and self.processes - 1, "process_id")
         given = {value is not None for value in (self.coordinator, self.processes, self.process_id)}
         self.require("coordinator", len(given) == 1, "given along with processes and process_id")
+        self.require("alone", not (self.alone and self.coordinator), "False with a coordinator")
 
 
 @dataclass(frozen=True)

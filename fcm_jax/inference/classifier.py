@@ -23,7 +23,7 @@ from fcm_jax.inference import scoring
 from fcm_jax.inference.loading import load_trained
 from fcm_jax.models.types import Variables
 from fcm_jax.runs.card import Card
-from fcm_jax.runtime import devices
+from fcm_jax.runtime import backend, devices
 from fcm_jax.runtime.parallel import in_groups, thread_map
 
 OneImage: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | np.ndarray | jax.Array
@@ -154,10 +154,10 @@ class Classifier:
         return as_images(np.asarray(image)[None], deep=deep)[0]
 
     def _infer(self, batches: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
-        sharding = devices.batch_sharding(size, jax.local_devices())
-        if (count := sharding.num_devices) not in self._placed:
-            self._placed[count] = devices.place(self.variables, devices.replicated(sharding))
-        return scoring.infer(self.card, self._placed[count], batches, size, sharding)
+        runner = scoring.Runner(self.card, size, devices.batch_sharding(size, jax.local_devices()))
+        if (count := runner.sharding.num_devices) not in self._placed:
+            self._placed[count] = runner.place(self.variables)
+        return runner.run(self._placed[count], batches)
 
     @functools.cached_property
     def _placed(self) -> dict[int, Variables]:
@@ -196,4 +196,5 @@ def load(
         >>> load("mnist_fcm56")
         Classifier(fcm_resnet56, 10 classes)
     """
+    backend.start()
     return Classifier(*load_trained(source, model_name, model, step))

@@ -61,12 +61,12 @@ class Evaluation:
         score = self.score
         top5 = f", top-5 {score.top5:.2%}" if "top5" in self.summary() else ""
         lines = [
-            f"Top-1 {score.top1:.2%}{top5}, loss {score.loss:.4f} on {score.examples:,} images."
+            f"Top-1 {score.top1:.2%}{top5}, loss {score.loss:.4f} on {score.examples:,} images"
         ]
-        if is_uneven(self.split.labels):
-            lines.append(describe_balanced(score.balanced_top1))
         if self.left_out:
             lines.append(history.describe_left_out(self.left_out))
+        if is_uneven(self.split.labels):
+            lines.append(describe_balanced(score.balanced_top1))
         return lines
 
     def confusion(self, group: int = 1) -> np.ndarray:
@@ -129,7 +129,7 @@ class Evaluation:
             save_csv(folder / "images.csv", self.per_image())
             save_csv(folder / "confusion.csv", self.confusion_counts())
             caution = [] if self.trusted else [f"Warning: {history.UNTRUSTED}"]
-            introduction = " ".join(self.describe() + caution)
+            introduction = " ".join(f"{line.rstrip('.')}." for line in self.describe() + caution)
             write_page(folder / "index.html", "Evaluation", introduction, self._sections())
 
     def _image_row(self, index: int) -> Row:

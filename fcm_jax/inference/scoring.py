@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple, cast
 
 import jax
@@ -14,6 +15,7 @@ from fcm_jax.models.types import Logits, Pixels, Variables
 from fcm_jax.models.watching import mode_arguments
 from fcm_jax.runs.card import Card
 from fcm_jax.runtime import devices
+from fcm_jax.runtime.compiler_options import CompilerOptions
 
 ROWS_JUDGED_AT_ONCE = 128
 UNEVEN_RATIO = 1.5
@@ -93,38 +95,45 @@ def in_batches(images: Images, size: int) -> Iterator[np.ndarray]:
     return (images[start : start + size] for start in range(0, len(images), size))
 
 
-def infer(
-    card: Card,
-    variables: Variables,
-    batches: Iterable[np.ndarray],
-    size: int,
-    sharding: NamedSharding,
-    forward: Forward = forward,
-) -> Iterator[np.ndarray]:
-    """The logits of each batch of at most `size` images. Padding keeps it to one compilation.
+@dataclass(frozen=True)
+class Runner:
+    """Runs a network on batches of at most `size` images. Padding keeps it to one compilation."""
 
-    `variables` must already be on the devices of `sharding`.
-    """
-    program = _compiled(forward, sharding)
-    pending: list[tuple[jax.Array, int]] = []
-    for batch in batches:
-        padded = np.pad(batch, [(0, size - len(batch)), (0, 0), (0, 0), (0, 0)])
-        pending.append((program(card, variables, devices.place(padded, sharding)), len(batch)))
-        if len(pending) > 1:  # The next batch is read while this one runs.
-            logits, count = pending.pop(0)
-            yield np.asarray(logits)[:count]
-    for logits, count in pending:
-        yield np.asarray(logits)[:count]
+    card: Card
+    size: int
+    sharding: NamedSharding
+    options: CompilerOptions = field(default_factory=dict)
 
+    def place(self, variables: Variables) -> Variables:
+        return devices.place(variables, devices.replicated(self.sharding))
 
-def outcomes(
-    card: Card, variables: Variables, split: Split, size: int, sharding: NamedSharding
-) -> Outcomes:
-    variables = devices.place(variables, devices.replicated(sharding))
-    logits = infer(card, variables, in_batches(split.images, size), size, sharding)
-    return judge(logits, split.labels)
+    def run(
+        self, placed: Variables, batches: Iterable[np.ndarray], forward: Forward = forward
+    ) -> Iterator[np.ndarray]:
+        """What `forward` gives for each batch."""
+        program = _compiled(forward, self.sharding, tuple(self.options.items()))
+        pending: list[tuple[jax.Array, int]] = []
+        for batch in batches:
+            padded = np.pad(batch, [(0, self.size - len(batch)), (0, 0), (0, 0), (0, 0)])
+            pending.append(
+                (program(self.card, placed, devices.place(padded, self.sharding)), len(batch))
+            )
+            if len(pending) > 1:  # The next batch is read while this one runs.
+                result, count = pending.pop(0)
+                yield np.asarray(result)[:count]
+        for result, count in pending:
+            yield np.asarray(result)[:count]
+
+    def outcomes(self, variables: Variables, split: Split) -> Outcomes:
+        batches = in_batches(split.images, self.size)
+        return judge(self.run(self.place(variables), batches), split.labels)
 
 
 @functools.cache
-def _compiled(forward: Forward, sharding: NamedSharding) -> jax.stages.Wrapped:
-    return jax.jit(forward, static_argnums=0, out_shardings=devices.replicated(sharding))
+def _compiled(
+    forward: Forward, sharding: NamedSharding, options: tuple[tuple[str, object], ...]
+) -> jax.stages.Wrapped:
+    everywhere = devices.replicated(sharding)
+    return jax.jit(
+        forward, static_argnums=0, out_shardings=everywhere, compiler_options=dict(options)
+    )

@@ -9,7 +9,7 @@ from fcm_jax.data import Dataset, load_dataset
 from fcm_jax.data.folder import load_labelled
 from fcm_jax.errors import InputError
 from fcm_jax.inference import history
-from fcm_jax.inference.classifier import Classifier
+from fcm_jax.inference.classifier import Classifier, load
 from fcm_jax.inference.evaluation import Evaluation, evaluate
 from fcm_jax.inference.loading import SHIPPED
 from fcm_jax.runs.card import Card
@@ -18,11 +18,12 @@ from fcm_jax.runs.folder import RunFolder
 
 def evaluate_run(
     source: Path,
-    classifier: Classifier,
     images: DataConfig | None = None,
     data_dir: str | None = None,
+    classifier: Classifier | None = None,
 ) -> Evaluation:
     """Score the model from `source` on a labelled folder, or else on its own test split."""
+    classifier = classifier or load(source)
     card, variables = classifier.card, classifier.variables
     if images:
         split = load_labelled(images, card.class_names, card.preprocessing)

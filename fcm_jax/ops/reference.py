@@ -1,11 +1,16 @@
-"""What the operations and their derivatives mean, in terms of `jax.lax`."""
+"""What the operations and their derivatives mean, in terms of `jax.lax`.
 
+This is also what a GPU runs. After a change, see what `python -m benchmarks.gpu_plan` says.
+"""
+
+import math
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.sharding import PartitionSpec, auto_axes
 
@@ -104,10 +109,21 @@ def widened(x: Array) -> Array:
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
+@jax.custom_jvp
+def _over_batch(arrays: tuple[Array, ...]) -> tuple[Array, ...]:
+    """Their sums as one reduction, which a GPU does in the kernel of the arithmetic after it."""
+    zeros = tuple(np.zeros((), array.dtype) for array in arrays)
+    return tuple(lax.reduce(arrays, zeros, lambda a, b: tuple(map(lax.add, a, b)), (0,)))
+
+
+_over_batch.defjvp(lambda inputs, d: (_over_batch(*inputs), tuple(x.sum(0) for x in d[0])))
+
+
 def moments(x: Array, axis_name: str | None = None) -> tuple[Array, Array]:
     """Each channel's mean and variance, from one sweep over `x`."""
-    wide, axes = widened(x), tuple(range(x.ndim - 1))
-    mean, square = wide.mean(axes), jnp.square(wide).mean(axes)
+    wide, pixels = widened(x), tuple(range(1, x.ndim - 1))
+    sums = _over_batch((wide.sum(pixels), jnp.square(wide).sum(pixels)))
+    mean, square = (total / math.prod(x.shape[:-1]) for total in sums)
     if axis_name:
         mean, square = lax.pmean((mean, square), axis_name)
     return mean, jnp.maximum(square - jnp.square(mean), 0)
@@ -123,13 +139,29 @@ def standardizing(
 
 
 def affine(x: Array, gain: Array | None, shift: Array | None) -> Array:
-    """In float32 or wider, so that the gradients of `gain` and `shift` are summed in it too."""
+    """In float32 or wider, so that the gradients of `gain` and `shift` are summed in it too.
+
+    Each has a number for every channel, or for every image and channel.
+    """
+
+    def spread(values: Array) -> Array:
+        return jnp.expand_dims(values, range(values.ndim - 1, x.ndim - 1))
+
     wide = widened(x)
     if gain is not None:
-        wide *= lax.broadcast_to_rank(gain, x.ndim)
+        wide *= spread(gain)
     if shift is not None:
-        wide += lax.broadcast_to_rank(shift, x.ndim)
+        wide += spread(shift)
     return wide.astype(x.dtype)
+
+
+@jax.custom_jvp
+def biased(x: Array, bias: Array) -> Array:
+    """Added in `x`'s type, as cuDNN can within a convolution. Its gradient is `affine`'s."""
+    return x + lax.broadcast_to_rank(bias.astype(x.dtype), x.ndim)
+
+
+biased.defjvp(lambda inputs, d: (biased(*inputs), affine(d[0], None, d[1])))
 
 
 def pool(x: Array, stride: int) -> Array:
@@ -150,7 +182,12 @@ def relu(x: Array) -> Array:
     return jnp.maximum(x, 0)
 
 
-relu.defjvps(lambda tangent, output, _: jnp.where(output > 0, tangent, 0))
+def _where_open(output: Array, tangent: Array) -> Array:
+    # XLA would turn `output > 0` into a test of the input, which cuDNN then has to write out.
+    return jnp.where(output != 0, tangent, 0)
+
+
+relu.defjvps(lambda tangent, output, _: _where_open(output, tangent))
 
 
 def forward(layer: Layer, inputs: Inputs) -> Results:
@@ -187,7 +224,7 @@ def tangent(layer: Layer, saved: Saved, d: Inputs) -> Results:
     d_raw = sum(terms[1:], terms[0]) if terms else jnp.zeros_like(saved.images, shape=like.shape)
 
     def gated(raw: Array, inputs: Inputs) -> Results:
-        return after_convolution(layer, raw, inputs, lambda x: jnp.where(saved.gate > 0, x, 0))
+        return after_convolution(layer, raw, inputs, lambda x: _where_open(saved.gate, x))
 
     # What was not saved enters linearly, so its value does not matter.
     d = d._replace(images=jnp.zeros_like(saved.images) if d.images is None else d.images)
@@ -200,15 +237,24 @@ def tangent(layer: Layer, saved: Saved, d: Inputs) -> Results:
 def after_convolution(
     layer: Layer, raw: Array, inputs: Inputs, rectify: Callable[[Array], Array] = relu
 ) -> Results:
-    gain, shift, mean, variance = inputs.scale, inputs.bias, None, None
+    gain, shift, mean, variance, pooled = inputs.scale, inputs.bias, None, None, None
+    tap_stride = layer.tap_stride
     if layer.epsilon is not None:
         mean, variance = moments(raw, layer.axis_name)
-        gain, shift = standardizing(mean, variance, layer.epsilon, gain, shift)
-    activation = affine(raw, gain, shift)
+        both = jnp.stack(standardizing(mean, variance, layer.epsilon, gain, shift))
+        # With a copy for each image, their gradients from the tap and from the pixels meet
+        # before the one sum over the batch.
+        gain, shift = jnp.unstack(jnp.broadcast_to(both, (len(raw), *both.shape)), axis=1)
+        if tap_stride and layer.relu != "activation":
+            pooled, tap_stride = affine(pool(raw, tap_stride), gain, shift), None
+    activation = (
+        biased(raw, shift) if gain is None and shift is not None else affine(raw, gain, shift)
+    )
     if layer.relu == "activation":
         activation = rectify(activation)
     on_output = rectify if layer.relu == "output" else None
-    pooled, output = join(activation, inputs.shortcut, on_output, layer.tap_stride)
+    tapped, output = join(activation, inputs.shortcut, on_output, tap_stride)
+    pooled = tapped if tap_stride else pooled
     apart = None if output is activation else activation
     kept = None if gain is None else raw
     return Results(output, inputs.images, apart, kept, pooled, mean, variance)

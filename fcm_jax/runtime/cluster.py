@@ -2,15 +2,17 @@
 
 import functools
 import os
-from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
 from fcm_jax.config import ClusterConfig
-from fcm_jax.errors import FcmError
+from fcm_jax.errors import FcmError, InputError
+from fcm_jax.runtime import slurm
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -18,25 +20,54 @@ T = TypeVar("T")
 
 def join(config: ClusterConfig) -> None:
     """Must come before JAX first touches a device."""
-    if jax.distributed.is_initialized():
-        return
-    if config.coordinator:
+    if config.coordinator and not jax.distributed.is_initialized():
         # JAX would listen on every interface, which a run within one machine has no need for.
         private = config.coordinator.startswith(("localhost:", "127.", "[::1]:"))
-        jax.distributed.initialize(
-            config.coordinator,
-            config.processes,
-            config.process_id,
+        _initialize(
+            coordinator_address=config.coordinator,
+            num_processes=config.processes,
+            process_id=config.process_id,
             cluster_detection_method="deactivate",
             coordinator_bind_address=config.coordinator if private else None,
         )
 
 
 def join_slurm_step(config: ClusterConfig) -> None:
-    """Join the other tasks of this `srun`, if there are any and `config` names no cluster."""
-    unjoined = not (config.coordinator or jax.distributed.is_initialized())
-    if unjoined and int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
-        jax.distributed.initialize(cluster_detection_method="slurm")
+    """Join the other tasks of this `srun`, if there are any and `config` has no other plan."""
+    unjoined = not (config.coordinator or config.alone or jax.distributed.is_initialized())
+    if unjoined and slurm.task_count(os.environ) > 1:
+        gpus = None if "JAX_LOCAL_DEVICE_IDS" in os.environ else slurm.own_gpus(os.environ)
+        _initialize(cluster_detection_method="slurm", local_device_ids=gpus)
+
+
+def _initialize(**arguments: Any) -> None:
+    # This service would take SIGTERM, and do nothing about it.
+    jax.config.update("jax_enable_preemption_service", False)
+    jax.distributed.initialize(**arguments)
+
+
+def meet() -> None:
+    """Wait for the others. Processes have only seconds to join their first exchange among some
+    devices, and far longer for later ones. So they meet before and after anything slow."""
+    largest(0)
+
+
+def require_alike(facts: Mapping[str, object]) -> None:
+    """Refuse, in every process, to go on as one run if any of these differ among them."""
+    if jax.process_count() == 1:
+        return
+    # By way of 24 bits of each, which a float32 holds exactly.
+    digests = [zlib.crc32(repr(value).encode()) >> 8 for value in facts.values()]
+    highest, lowest = largest(*digests), np.negative(largest(*np.negative(digests)))
+    if names := [name for name, a, b in zip(facts, highest, lowest, strict=True) if a != b]:
+        here = "".join(
+            f"  {name}: {facts[name]} in process {jax.process_index()}\n" for name in names
+        )
+        raise InputError(
+            f"the {jax.process_count()} processes would train one model, but they differ in:\n"
+            f"{here}Give them the same settings and data. If each task of an srun is meant to be a "
+            "run of its own, add --cluster.alone."
+        )
 
 
 def is_leader() -> bool:

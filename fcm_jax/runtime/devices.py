@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +11,12 @@ import psutil
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
-from fcm_jax.config import Config
 from fcm_jax.errors import FcmError
+from fcm_jax.runtime.backend import compute_capability
 
 T = TypeVar("T")
-CompilerOptions = dict[str, Any]
 
+AMPERE = (8, 0)
 _MEMORY_REMEDY = "Lower --batch-size or --data.image-size, or add --model.remat."
 
 
@@ -54,26 +54,13 @@ def describe_devices(batch_size: int = 0) -> str:
 def compute_dtype(precision: str, device: jax.Device) -> np.dtype:
     if precision != "auto":
         return jnp.dtype(precision)
-    # NVIDIA cards have bfloat16 from compute capability 8. AMD's report a name such as "gfx90a".
-    capability = str(getattr(device, "compute_capability", "")).partition(".")[0]
-    supported = device.platform == "tpu" or (capability.isdigit() and int(capability) >= 8)
+    supported = device.platform == "tpu" or (compute_capability(device) or (0,)) >= AMPERE
     return jnp.dtype("bfloat16" if supported else "float32")
 
 
 def full_precision() -> AbstractContextManager[None]:
     """For tracing. From Ampere on, a GPU would round float32 products' inputs to 10 bits."""
     return jax.default_matmul_precision(jax.default_matmul_precision.value or "float32")
-
-
-def step_options(config: Config) -> CompilerOptions:
-    """What XLA must be told to honour `deterministic` and `model.remat`."""
-    options: CompilerOptions = {}
-    if config.deterministic:
-        options |= {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}
-    if config.model.remat and jax.default_backend() == "cpu":
-        # This pass drops the barriers of `remat`, after which the recomputation is merged away.
-        options["xla_disable_hlo_passes"] = "cse_barrier_expander"
-    return options
 
 
 def free_bytes_per_device() -> int:

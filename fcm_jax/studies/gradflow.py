@@ -21,6 +21,7 @@ from fcm_jax.models.any_backbone import WithFCMHead
 from fcm_jax.models.types import Images, Labels
 from fcm_jax.runs.card import Card
 from fcm_jax.runs.outputs import writing_outputs
+from fcm_jax.runtime import backend
 from fcm_jax.studies.subjects import Sample, at_initialisation, stored, trained
 from fcm_jax.training.gradient_log import LOGGED
 
@@ -96,6 +97,7 @@ def gradflow(
 
     `config` adds its matched networks at initialisation, and supplies a module that a run needs.
     """
+    backend.start()
     out, experiment = Path(out).expanduser(), config and Experiment.of(config)
     with writing_outputs(out, FILES, "gradient-flow report") as folder:
         networks = at_initialisation(experiment, seeds) if experiment else {}

@@ -11,6 +11,7 @@ from jax.sharding import NamedSharding
 from fcm_jax.data import Split
 from fcm_jax.runs.state import TrainState
 from fcm_jax.runtime import devices
+from fcm_jax.runtime.compiler_options import CompilerOptions
 from fcm_jax.runtime.parallel import read_ahead
 from fcm_jax.runtime.process import return_freed_memory
 from fcm_jax.training import steps
@@ -58,15 +59,13 @@ class ResidentFeed:
         split: Split,
         sharding: NamedSharding,
         rate: float,
-        options: devices.CompilerOptions,
+        options: CompilerOptions,
     ) -> None:
         everywhere = devices.replicated(sharding)
         self._data = devices.place(
             (split.images[:], split.labels.astype(np.int32), np.float32(rate)), everywhere
         )
-        step = jax.jit(
-            steps.train_steps, static_argnums=(0, 1), donate_argnums=2, out_shardings=everywhere
-        )
+        step = resident_step(sharding)
         self.program = _compile(step, options, recipe, sharding, state, *self._data, np.int32(0))
 
     def run(
@@ -86,7 +85,7 @@ class StreamingFeed:
         batches: HostBatches,
         sharding: NamedSharding,
         rate: float,
-        options: devices.CompilerOptions,
+        options: CompilerOptions,
     ) -> None:
         self._batches, self._end, self._rate = batches, recipe.steps, np.float32(rate)
         self._stream: Iterator[Batch] | None = None
@@ -114,8 +113,15 @@ class StreamingFeed:
         return state, history
 
 
+def resident_step(sharding: NamedSharding) -> jax.stages.Wrapped:
+    everywhere = devices.replicated(sharding)
+    return jax.jit(
+        steps.train_steps, static_argnums=(0, 1), donate_argnums=2, out_shardings=everywhere
+    )
+
+
 def _compile(
-    step: jax.stages.Wrapped, options: devices.CompilerOptions, *arguments: object
+    step: jax.stages.Wrapped, options: CompilerOptions, *arguments: object
 ) -> jax.stages.Compiled:
     program = step.lower(*arguments).compile(options)
     return_freed_memory()

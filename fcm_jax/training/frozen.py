@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import flax.linen as nn
@@ -17,12 +16,13 @@ from fcm_jax.data import Split
 from fcm_jax.data.augment import Augmentation
 from fcm_jax.data.dataset import Images
 from fcm_jax.inference import scoring
+from fcm_jax.inference.scoring import Runner
 from fcm_jax.models import FCMHead, Tap
 from fcm_jax.models.probing import intercept
 from fcm_jax.models.types import Logits, Pixels, Variables
 from fcm_jax.ops.reference import pool
 from fcm_jax.runs.card import Card
-from fcm_jax.runtime import cluster, devices
+from fcm_jax.runtime import cluster
 from fcm_jax.training.linear_fit import fit_classifier
 from fcm_jax.training.steps import Recipe
 
@@ -31,14 +31,14 @@ MIN_IMAGES_OF_A_CLASS = 8
 
 
 def with_fitted_classifier(
-    card: Card, variables: Variables, split: Split, batch_size: int, balance: bool
+    runner: Runner, variables: Variables, split: Split, balance: bool
 ) -> Variables:
     """The same network, with the classifier that suits its features on `split`."""
-    counts = np.bincount(split.labels, minlength=len(card.class_names))
+    counts = np.bincount(split.labels, minlength=len(runner.card.class_names))
     most = max(IMAGES_TO_FIT // len(counts), MIN_IMAGES_OF_A_CLASS)
     by_class = np.split(np.argsort(split.labels, kind="stable"), np.cumsum(counts)[:-1])
     sample = split.take(np.concatenate([rows[:: -(-len(rows) // most) or 1] for rows in by_class]))
-    features = _run(_classifier_input, card, variables, sample.images, batch_size)
+    features = _run(runner, _classifier_input, variables, sample.images)
     sampled = np.bincount(sample.labels, minlength=len(counts))
     weights = (1 if balance else counts) / np.maximum(sampled, 1)
     fitted = cluster.from_leader(fit_classifier(features, sample.labels, weights))
@@ -47,11 +47,11 @@ def with_fitted_classifier(
 
 
 def on_stored_features(
-    card: Card, recipe: Recipe, variables: Variables, split: Split, room: int
+    runner: Runner, recipe: Recipe, variables: Variables, split: Split, room: int
 ) -> tuple[Recipe, Split] | None:
     """The same training, with each image replaced by what the head gets of it and of its mirror
     image. None unless those are all that the steps show, and storing them saves time and fits."""
-    changes = recipe.augmentation
+    card, changes = runner.card, recipe.augmentation
     if not (recipe.freeze_backbone and isinstance(changes, Augmentation)):
         return None
     if changes.crop != "none" or changes.cutout or recipe.transforms:
@@ -63,10 +63,7 @@ def on_stored_features(
     views, width = len(sides) * len(split), sum(channels for _, channels, _ in layout)
     if views >= recipe.steps * recipe.batch_size or cluster.largest(4 * views * width > room)[0]:
         return None
-    features = [
-        _run(_side_by_side, card, variables, split.images, recipe.batch_size, mirror)
-        for mirror in sides
-    ]
+    features = [_run(runner, _side_by_side, variables, split.images, mirror) for mirror in sides]
     head = HeadAlone(card.model.bind({}).readout.clone(name=None), layout)
     return (
         dataclasses.replace(recipe, model=head, augmentation=ChosenSide(changes)),
@@ -98,19 +95,16 @@ class ChosenSide:
 
 
 def _run(
+    runner: Runner,
     forward: scoring.Forward,
-    card: Card,
     variables: Variables,
     images: Images,
-    size: int,
     mirror: bool = False,
 ) -> np.ndarray:
-    sharding = devices.batch_sharding(size)
-    variables = devices.place(variables, devices.replicated(sharding))
-    batches: Iterable[np.ndarray] = scoring.in_batches(images, size)
-    batches = (batch[:, :, ::-1] if mirror else batch for batch in batches)
-    results = scoring.infer(card, variables, batches, size, sharding, forward)
-    return np.concatenate(list(track(results, "Running the backbone", -(-len(images) // size))))
+    batches = (x[:, :, ::-1] if mirror else x for x in scoring.in_batches(images, runner.size))
+    results = runner.run(runner.place(variables), batches, forward)
+    count = -(-len(images) // runner.size)
+    return np.concatenate(list(track(results, "Running the backbone", count)))
 
 
 def _classifier_input(card: Card, variables: Variables, images: Pixels) -> Array:

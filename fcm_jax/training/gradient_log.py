@@ -14,6 +14,7 @@ from fcm_jax.analysis.gradients import columns, probe_loss
 from fcm_jax.analysis.subject import Subject
 from fcm_jax.models.probing import rms
 from fcm_jax.runs.state import TrainState
+from fcm_jax.runtime.compiler_options import CompilerOptions
 from fcm_jax.training import steps
 from fcm_jax.training.steps import Batch, Recipe
 
@@ -27,16 +28,20 @@ LOGGED = (
 )
 
 
-def gradient_row(recipe: Recipe, state: TrainState, batch: Batch) -> Row:
+def gradient_row(recipe: Recipe, state: TrainState, batch: Batch, options: CompilerOptions) -> Row:
     """Those columns of `layer_gradients`, for the loss of the step that comes next."""
-    measured = jax.device_get(_measure(recipe, state, batch))
+    measured = jax.device_get(_compiled(tuple(options.items()))(recipe, state, batch))
     by_column = {
         name: {layer: float(str(row[name])) for layer, row in measured.items()} for name in LOGGED
     }
     return {"step": int(state.step), **by_column}
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.cache
+def _compiled(options: tuple[tuple[str, object], ...]) -> jax.stages.Wrapped:
+    return jax.jit(_measure, static_argnums=0, compiler_options=dict(options))
+
+
 def _measure(recipe: Recipe, state: TrainState, batch: Batch) -> OrderedDict[str, dict[str, Array]]:
     images, targets = steps.prepared(recipe, state, batch)
     probed = probe_loss(

@@ -40,7 +40,7 @@ def run_loop(plan: Plan, recipe: Recipe, recorder: Recorder, catch_signals: bool
     say(f"Compiled in {stepper.compile_seconds:.1f} s.")
 
     def judge(variables: Variables, split: Split) -> scoring.Outcomes:
-        result = scoring.outcomes(plan.card, variables, split, recipe.batch_size, stepper.sharding)
+        result = plan.runner().outcomes(variables, split)
         journal.require_finite("the evaluation loss", stepper.step, result.losses)
         return result
 

@@ -19,6 +19,7 @@ from fcm_jax.data.preprocessing import channel_statistics
 from fcm_jax.data.sources import obtain_dataset
 from fcm_jax.errors import FcmError, InputError
 from fcm_jax.inference.loading import find_trained
+from fcm_jax.inference.scoring import Runner
 from fcm_jax.models import Network, ResNet, create_model
 from fcm_jax.models.any_backbone import WithFCMHead
 from fcm_jax.models.network import count_parameters
@@ -26,6 +27,7 @@ from fcm_jax.models.types import Variables
 from fcm_jax.runs.card import Card
 from fcm_jax.runs.weights import Trained
 from fcm_jax.runtime import devices
+from fcm_jax.runtime.compiler_options import CompilerOptions, options_for
 from fcm_jax.training.frozen import with_fitted_classifier
 from fcm_jax.training.optimizer import DEFAULT_RATES
 from fcm_jax.training.resuming import Earlier
@@ -78,15 +80,24 @@ class Plan:
             return max(1, round(config.epochs * epoch))
         return max(AUTO_EPOCHS * epoch, MIN_AUTO_STEPS) if config.steps == "auto" else config.steps
 
+    @property
+    def options(self) -> CompilerOptions:
+        return options_for(self.config, jax.default_backend(), jax.process_count())
+
+    def runner(self) -> Runner:
+        """Scores images in the run's batches, on its devices."""
+        return Runner(
+            self.card, self.batch_size, devices.batch_sharding(self.batch_size), self.options
+        )
+
     def initial_variables(self) -> Variables:
         if self.source is None:
             return self.card.initialize(self.config.seed)
         variables = transfer(self.source, self.card, self.config.seed)
         if not self.config.model.head_first:
             return variables
-        return with_fitted_classifier(
-            self.card, variables, self.dataset.train, self.batch_size, self.config.balance_classes
-        )
+        balance = self.config.balance_classes
+        return with_fitted_classifier(self.runner(), variables, self.dataset.train, balance)
 
     def recipe(self) -> Recipe:
         config, examples = self.config, len(self.dataset.train)
@@ -125,6 +136,7 @@ class Plan:
             tuple(counts.tolist()) if config.balance_classes else None,
             config.model.freeze_backbone,
             config.model.freeze_statistics,
+            config.precision == "float32",
             given.optimizer,
             given.loss or optax.softmax_cross_entropy,
             tuple(transform for transform in (mixing, given.transform) if transform),

@@ -19,7 +19,7 @@ from fcm_jax.inference.scoring import is_uneven
 from fcm_jax.models.network import count_parameters
 from fcm_jax.runs.folder import RunFolder, Summary, default_workdir
 from fcm_jax.runs.weights import Trained
-from fcm_jax.runtime import cluster, devices
+from fcm_jax.runtime import backend, cluster, devices
 from fcm_jax.training import own_code
 from fcm_jax.training.loop import Outcome, run_loop
 from fcm_jax.training.messages import announce, warn_of_missed_classes
@@ -96,6 +96,8 @@ def train(
 def _train(experiment: Experiment, dataset: Dataset | None, catch_signals: bool) -> Result:
     config = experiment.config
     cluster.join(config.cluster)
+    backend.start()
+    cluster.require_alike(_shared_settings(config))
     _prepare_kernels()
     with devices.explaining_out_of_memory():
         earlier = find_earlier(experiment, dataset)
@@ -107,6 +109,14 @@ def _train(experiment: Experiment, dataset: Dataset | None, catch_signals: bool)
         )
         weights, scored = config.model.weights, plan
         source = describe_source(weights, plan.source) if weights and plan.source else None
+        cluster.require_alike(
+            {
+                "the data": checksums,
+                "the classes": plan.card.class_names,
+                "the starting weights": source and source["checksum"],
+                "your own code": code,
+            }
+        )
         if earlier:
             config = config.override({"model.weights": earlier.weights})
         if not (earlier and earlier.finished):
@@ -128,6 +138,12 @@ def _train(experiment: Experiment, dataset: Dataset | None, catch_signals: bool)
     if not summary["test_trusted"]:
         warn(history.UNTRUSTED)
     return Result(workdir, summary if cluster.is_leader() else None)
+
+
+def _shared_settings(config: Config) -> dict[str, object]:
+    """Paths may differ among hosts. What is in the files is compared once they are read."""
+    local = ("workdir", "data.dir", "data.labels", "model.weights", "cluster.")
+    return {name: value for name, value in config.flatten().items() if not name.startswith(local)}
 
 
 def _new_workdir(plan: Plan, array_checksums: dict[str, str] | None, code: dict[str, str]) -> Path:

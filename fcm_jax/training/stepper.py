@@ -23,14 +23,14 @@ class Stepper:
 
     def __init__(self, plan: Plan, recipe: Recipe, state: TrainState) -> None:
         config, split = plan.config, plan.dataset.train
-        self.sharding = sharding = devices.batch_sharding(recipe.batch_size)
+        sharding = devices.batch_sharding(recipe.batch_size)
         self.step, self.state = int(state.step), devices.place(state, devices.replicated(sharding))
-        self._recipe = recipe
+        self._recipe, self._options = recipe, plan.options
         self._batches = feeds.HostBatches(recipe, split, config.seed, sharding)
         room = 0 if config.data.stream == "always" else _room_for_data()
-        stored = frozen.on_stored_features(plan.card, recipe, state.variables, split, room)
+        stored = frozen.on_stored_features(plan.runner(), recipe, state.variables, split, room)
         recipe, split = stored or (recipe, split)
-        start, options = time.perf_counter(), devices.step_options(config)
+        start, options = time.perf_counter(), plan.options
         self._feed: feeds.Feed = (
             feeds.StreamingFeed(recipe, self.state, self._batches, sharding, plan.rate, options)
             if not stored and should_stream(config.data, split)
@@ -38,6 +38,7 @@ class Stepper:
         )
         devices.check_memory(self._feed.program)
         self.compile_seconds = time.perf_counter() - start
+        cluster.meet()
 
     def advance(self, count: int, meanwhile: Callable[[], None]) -> list[Row]:
         """Take `count` steps of one epoch, and give a row of metrics for each."""
@@ -54,7 +55,7 @@ class Stepper:
 
     def gradient_row(self) -> Row:
         batch = self._batches.place(self._batches.read(self.step))
-        return gradient_row(self._recipe, self.state, batch)
+        return gradient_row(self._recipe, self.state, batch, self._options)
 
 
 def should_stream(config: DataConfig, split: Split) -> bool:

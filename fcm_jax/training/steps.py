@@ -1,5 +1,6 @@
 """Training as pure functions. All randomness comes from the seed and the step number."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -16,7 +17,9 @@ from fcm_jax.config import OptimizerConfig
 from fcm_jax.models.types import Images, Labels, Logits, Pixels, Variables
 from fcm_jax.models.watching import mode_arguments
 from fcm_jax.runs.state import TrainState
+from fcm_jax.runtime import devices
 from fcm_jax.training.optimizer import make_schedule, named_rule, wrapped
+from fcm_jax.training.packing import Packing, pays_on
 
 if TYPE_CHECKING:
     from fcm_jax.config.experiment import Loss, Transform
@@ -45,6 +48,7 @@ class Recipe:
     class_counts: tuple[int, ...] | None
     freeze_backbone: bool
     freeze_statistics: bool
+    full_precision: bool
     rule: optax.GradientTransformation | None = field(hash=False)
     loss: "Loss" = field(hash=False)
     transforms: "tuple[Transform, ...]" = field(hash=False)
@@ -53,6 +57,11 @@ class Recipe:
     def steps_per_epoch(self) -> int:
         """An epoch leaves out the remainder of its shuffle, so each leaves out other images."""
         return self.examples // self.batch_size
+
+    @property
+    def packs(self) -> bool:
+        """Whether the update treats each number alike, whatever array it is in."""
+        return not (self.rule or self.optimizer.name == "muon" or self.freeze_backbone)
 
     def mean_loss(self, logits: Logits, targets: Array) -> Array:
         logits = logits.astype(jnp.float32)
@@ -123,7 +132,7 @@ def forward(
 
 def loss_gradient(
     recipe: Recipe, state: TrainState, batch: Batch
-) -> tuple[optax.Updates, tuple[Variables, Metrics]]:
+) -> tuple[optax.Updates, Variables, Metrics]:
     """The gradient, with the new BatchNorm statistics and the batch's metrics."""
     images, targets = prepared(recipe, state, batch)
     options = {"freeze_backbone": True} if recipe.freeze_backbone else {}
@@ -136,13 +145,27 @@ def loss_gradient(
         accuracy = (logits.argmax(-1) == targets.argmax(-1)).mean()
         return loss, (dict(statistics), {"loss": loss, "accuracy": accuracy})
 
-    return jax.grad(objective, has_aux=True)(state.variables["params"])
+    with devices.full_precision() if recipe.full_precision else contextlib.nullcontext():
+        gradient, (statistics, metrics) = jax.grad(objective, has_aux=True)(
+            state.variables["params"]
+        )
+    return gradient, statistics, metrics
 
 
 def train_step(
     recipe: Recipe, state: TrainState, batch: Batch, rate: float | Array
 ) -> tuple[TrainState, Metrics]:
-    gradient, (statistics, metrics) = loss_gradient(recipe, state, batch)
+    return updated(recipe, state, *loss_gradient(recipe, state, batch), rate)
+
+
+def updated(
+    recipe: Recipe,
+    state: TrainState,
+    gradient: optax.Updates,
+    statistics: Variables,
+    metrics: Metrics,
+    rate: float | Array,
+) -> tuple[TrainState, Metrics]:
     params = state.variables["params"]
     updates, optimizer = recipe.update_rule(rate).update(gradient, state.optimizer, params)
     variables = {"params": optax.apply_updates(params, updates), **statistics}
@@ -172,18 +195,23 @@ def train_steps(
     Each metric has `MAX_STEPS_PER_CALL` entries, of which the first `count` are filled.
     """
     order = epoch_order(state.seed, state.step // recipe.steps_per_epoch, recipe.examples)
+    packing = Packing(state.variables, recipe.packs and pays_on(sharding.mesh.devices.flat[0]))
 
     def advance(index: Array, carry: tuple[TrainState, Metrics]) -> tuple[TrainState, Metrics]:
         state, history = carry
         start = state.step % recipe.steps_per_epoch * recipe.batch_size
         rows = lax.dynamic_slice_in_dim(order, start, recipe.batch_size)
         rows = lax.with_sharding_constraint(rows, sharding)
-        state, metrics = train_step(recipe, state, Batch(images[rows], labels[rows], rows), rate)
+        batch = Batch(images[rows], labels[rows], rows)
+        gradient, statistics, metrics = loss_gradient(recipe, packing.unpack(state), batch)
+        gradient, statistics = packing.pack((gradient, statistics))
+        state, metrics = updated(recipe, state, gradient, statistics, metrics, rate)
         return state, {name: history[name].at[index].set(metrics[name]) for name in history}
 
     names = ["loss", "accuracy", *["learning_rate"] * (recipe.rule is None)]
     history = {name: jnp.zeros(MAX_STEPS_PER_CALL, jnp.float32) for name in names}
-    return lax.fori_loop(0, count, advance, (state, history))
+    state, history = lax.fori_loop(0, count, advance, (packing.pack(state), history))
+    return packing.unpack(state), history
 
 
 def _key(seed: Array | int, purpose: int, index: Array | int) -> Array:
