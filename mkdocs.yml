@@ -4,6 +4,7 @@ theme:
 nav:
   - index.md
   - first-steps.md
+  - photos.md
   - models.md
   - data.md
   - training.md
@@ -13,6 +14,7 @@ nav:
   - studies.md
   - results.md
   - performance.md
+  - gpu.md
   - reference.md
   - development.md
 validation:

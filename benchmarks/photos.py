@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import statistics
 import subprocess
 import sys
@@ -36,7 +37,10 @@ def main(folder: Path, /, timm_python: str = sys.executable, rounds: int = 3) ->
     ours = sys.executable, "-m", "fcm_jax", "train", "--config", "photos", "--data.dir", folder
     for _ in range(rounds):
         with tempfile.TemporaryDirectory() as scratch:
-            for name in ("fcm-jax, empty cache", "fcm-jax, again"):
+            for name in ("fcm-jax, first use", "fcm-jax, the same again", "fcm-jax, new photos"):
+                if name.endswith("new photos"):  # Only the CPU kernels are left in the cache.
+                    for part in ("compiled", "decoded"):
+                        shutil.rmtree(Path(scratch, part))
                 run(name, *ours, "--workdir", Path(scratch, name), FCM_JAX_CACHE=scratch)
         length = re.findall(r"([\d,]+) steps of (\d+)", outputs[name])[0]
         script = Path(__file__).with_name("photos_in_timm.py")

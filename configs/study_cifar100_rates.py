@@ -1,8 +1,8 @@
 """fcm-jax study --config configs/study_cifar100_rates.py --workdir runs/cifar100-rates
 
-Finds each head's learning rate on CIFAR-100, at depth 56 in He's layout. Every arm gets the same
-search: three rates about a factor of 3 apart, and one more beyond the best for as long as the best
-is at an end. Read the validation column only.
+Finds each head's learning rate on CIFAR-100, at depth 56 in He's layout, and without shortcuts too.
+Every arm gets the same search: three rates about a factor of 3 apart, and one more beyond the best
+for as long as the best is at an end. Read the validation column only.
 """
 
 from fcm_jax.config import Config, DataConfig, ModelConfig, Study
@@ -14,25 +14,30 @@ BASE = Config(
     eval_every=3_000,
 )
 
+
+def arm(optimizer: str, head: str, head_norm: bool, **fields: str) -> Config:
+    model = {"head": head, "head_norm": head_norm, **fields}
+    return BASE.override({"model": model, "optimizer.name": optimizer})
+
+
 # The paper's head has no BatchNorm. Under momentum it needs one, so its baseline gets one too.
-HEADS = {
-    "adam": {"baseline": ("last", False), "fcm-printed": ("fcm", False)},
-    "momentum": {"baseline": ("last", True), "fcm": ("fcm", True), "lean": ("lean", True)},
+ARMS = {
+    "adam-baseline": arm("adam", "last", False),
+    "adam-fcm-printed": arm("adam", "fcm", False),
+    "momentum-baseline": arm("momentum", "last", True),
+    "momentum-fcm": arm("momentum", "fcm", True),
+    "momentum-lean": arm("momentum", "lean", True),
+    "adam-plain": arm("adam", "last", False, name="plain56"),
+    "adam-plain-fcm-printed": arm("adam", "fcm", False, name="plain56"),
 }
 RATES = {"adam": (0.003, 0.01, 0.03), "momentum": (0.05, 0.15, 0.45)}
-FURTHER_RATES = {("adam", "baseline"): (0.001,)}
+FURTHER_RATES = {"adam-baseline": (0.001,)}
 
 config = Study(
     arms={
-        f"{optimizer}-{name}-{rate}": BASE.override(
-            {
-                "model": {"head": head, "head_norm": norm},
-                "optimizer": {"name": optimizer, "learning_rate": rate},
-            }
-        )
-        for optimizer, heads in HEADS.items()
-        for name, (head, norm) in heads.items()
-        for rate in sorted(RATES[optimizer] + FURTHER_RATES.get((optimizer, name), ()))
+        f"{name}-{rate}": each.override({"optimizer.learning_rate": rate})
+        for name, each in ARMS.items()
+        for rate in sorted(RATES[each.optimizer.name] + FURTHER_RATES.get(name, ()))
     },
     seeds=(0,),
 )

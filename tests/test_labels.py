@@ -49,6 +49,7 @@ def photos(tmp_path_factory):
         [
             str,
             str.upper,
+            lambda name: name.replace(" ", "\N{NO-BREAK SPACE}"),
             lambda name: name.rpartition(".")[0],
             lambda name: name.rpartition(".")[0].lstrip("0"),
             lambda name: f".\\photos\\{name} ",
@@ -129,7 +130,7 @@ def test_splits_come_from_a_column_or_from_folders(tmp_path):
     folder = write_images(tmp_path / "photos", ["train/a.png", "test/b.png", "lab_test/c.png"])
     found = read(folder, "id,label\na,cat\nb,cat\nc,dog\n")
     assert found == {"train/a.png": "cat", "test/b.png": ("cat", "test"), "lab_test/c.png": "dog"}
-    found = read(folder, "id,animal,Set\na,cat,Val\nb,cat,training\n")
+    found = read(folder, "id,animal,Set\na,cat,Val\nb,cat,training\nTotal: 2,,\n")
     assert found == {"train/a.png": ("cat", "validation"), "test/b.png": "cat"}
 
 

@@ -68,7 +68,7 @@ def run_command(line, monkeypatch):
 @pytest.mark.parametrize("page", [p for p in PAGES if "```" in p.read_text()], ids=lambda p: p.name)
 def test_code_blocks_run(page, home, tmp_path, monkeypatch):
     text, names = page.read_text().replace("configs/", f"{ROOT}/configs/"), {"__name__": __name__}
-    if "timm/" in "".join(text.split("```")[1::2]):
+    if re.search("timm/|--config photos", "".join(text.split("```")[1::2])):
         try:
             fcm_jax.load("timm/resnet18.a1_in1k")
         except FcmError as error:

@@ -76,6 +76,9 @@ def test_what_is_ambiguous_or_damaged_is_named(tmp_path):
     shutil.copytree(tmp_path / "a", tmp_path / "b")
     with pytest.raises(InputError, match="subsets a, b"):
         load(tmp_path)
+    pq.write_table(pa.table({"image": [{"bytes": None, "path": "a.jpg"}], "label": [0]}), train)
+    with pytest.raises(InputError, match=r"only paths such as 'a\.jpg'"):
+        load(tmp_path / "a")
     train.write_text("version https://git-lfs.github.com/spec/v1")
     with pytest.raises(InputError, match="git lfs pull"):
         load(tmp_path / "a")

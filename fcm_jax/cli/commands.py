@@ -63,8 +63,7 @@ def evaluate(arguments: Sequence[str]) -> None:
             skip_unreadable=given.skip_unreadable,
         )
     evaluation = evaluate_run(run, images, given.data_dir, _load(given))
-    table = [{k: v for k, v in row.items() if k != "accuracy"} for row in evaluation.per_class()]
-    print(aligned(table), "", *evaluation.describe(), sep="\n")
+    print(aligned(evaluation.class_scores()), "", *evaluation.describe(), sep="\n")
     out = given.out or _unused((run if run.is_dir() else Path()) / "evaluation")
     evaluation.save(out)
     print(f"Tables and pictures are in {out}. Open {out / 'index.html'}")

@@ -48,14 +48,18 @@ def download(remote: Remote, folder: Path) -> Path:
         try:
             return _fetch(remote, remote.url, partial).replace(path)
         except _Refused as cause:
-            have = _size(partial)
-            raise FcmError(
-                f"could not download {remote.name}: {cause}\n"
-                + f"The first {have:,} bytes are kept, and the same command goes on from there.\n"
-                * bool(have)
-                + f"You can set {MIRROR_VARIABLE} to the address of a folder that has the file. Or "
-                f"get {remote.url} ({remote.size:,} bytes) some other way, and save it as {path}"
-            ) from None
+            raise FcmError(_failure(remote, path, cause, _size(partial))) from None
+
+
+def _failure(remote: Remote, path: Path, cause: Exception, kept: int) -> str:
+    lines = [f"could not download {remote.name}: {cause}"]
+    if kept:
+        lines.append(f"The first {kept:,} bytes are kept, and the same command goes on from there.")
+    lines.append(
+        f"You can set {MIRROR_VARIABLE} to the address of a folder that has the file. Or get "
+        f"{remote.url} ({remote.size:,} bytes) some other way, and save it as {path}"
+    )
+    return "\n".join(lines)
 
 
 def _fetch(remote: Remote, url: str, partial: Path) -> Path:

@@ -1,6 +1,5 @@
 """Find the image that a cell of a table names."""
 
-import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
@@ -24,10 +23,11 @@ class FileNames:
         )
         for path in paths:
             parts = _parts(path)
-            # Up to the root's own name, as in photos/cat.jpg, and then the whole path.
+            extension = found[0] if (found := IMAGE_NAME.search(parts[-1])) else ""
+            # Up to two folders above, as in data/train/cat.jpg, and then the whole path.
             for start in {*range(max(len(self._root) - 2, 0), len(parts)), 0}:
                 ending = "/".join(parts[start:])
-                for name in {ending, IMAGE_NAME.sub("", ending)}:
+                for name in {ending, ending.removesuffix(extension)}:
                     self._exact[name].append(path)
                     self._loose[_loosely(name)].append(path)
 
@@ -40,9 +40,11 @@ class FileNames:
 
 
 def _parts(path: str) -> list[str]:
-    parts = re.split(r"[/\\]", unicodedata.normalize("NFC", path))
+    parts = unicodedata.normalize("NFC", path).replace("\\", "/").split("/")
     return [part for part in parts if part not in ("", ".")]
 
 
 def _loosely(name: str) -> str:
-    return re.sub(r"^0*(\d+)(\.0)?$", r"\1", name.casefold())
+    if (number := name.removesuffix(".0")).isdecimal():
+        return number.lstrip("0") or "0"
+    return unicodedata.normalize("NFKC", name).casefold()

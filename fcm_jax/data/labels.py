@@ -1,6 +1,7 @@
 """The classes and splits of a folder's images, from a CSV file or else from their folders."""
 
 import contextlib
+import os
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -40,24 +41,24 @@ def find_labelled(root: Path, config: DataConfig) -> dict[str, Classes]:
             )
         return _from_folders(root)
     images = {folder: list(find_images(folder)) for folder in tables.values()}
-    names = {folder: FileNames(paths, folder) for folder, paths in images.items()}
-    sheets: dict[Path, Sheet] = {}
-    problem = None
+    names = {path: FileNames(images[folder], folder) for path, folder in tables.items()}
+    # A metadata.csv that nobody asked for may be about something else.
+    optional = not (config.labels or config.label_column)
     try:
-        sheets = {path: read_sheet(path, names[folder]) for path, folder in tables.items()}
+        sheets = {path: read_sheet(path, names[path]) for path in tables}
     except InputError as error:
-        problem = error
-    has_labels = any(columns.names_labels(name) for s in sheets.values() for name in s.others)
-    if not (has_labels or config.labels or config.label_column) and (found := _class_folders(root)):
-        reason = problem or f"{next(iter(tables))} has no column named label"
-        say(f"The classes are the folders, as {reason}. --data.label-column names another.")
-        return found
-    if problem:
-        raise problem
+        if optional and (found := _class_folders(root, str(error))):
+            return found
+        raise
+    headings = (heading for sheet in sheets.values() for heading in sheet.others)
+    if optional and not any(map(columns.names_labels, headings)):
+        reason = f"{next(iter(tables))} has no column named label"
+        if found := _class_folders(root, reason):
+            return found
     entries = [
         entry
         for path, sheet in sheets.items()
-        for entry in _entries(path, sheet, names[tables[path]], root, config)
+        for entry in _entries(path, sheet, names[path], root, config)
     ]
     listed = {entry.path for entry in entries}
     everything = images.get(root) or find_images(root)
@@ -89,17 +90,18 @@ def _from_folders(root: Path) -> dict[str, Classes]:
         raise
 
 
-def _class_folders(root: Path) -> dict[str, Classes] | None:
+def _class_folders(root: Path, reason: str) -> dict[str, Classes] | None:
     with contextlib.suppress(InputError):
-        splits = find_splits(root)
-        return splits if len(next(iter(splits.values()))) > 1 else None
+        if len(next(iter((splits := find_splits(root)).values()))) > 1:
+            say(f"The folders give the classes, as {reason}. See --data.label-column.")
+            return splits
     return None
 
 
 def _entries(
     table: Path, sheet: Sheet, names: FileNames, root: Path, config: DataConfig
 ) -> Iterator[Entry]:
-    splits = _split_column(table, sheet)
+    splits = _split_column(sheet)
     others = {name: values for name, values in sheet.others.items() if values is not splits}
     labels = others[columns.label_column(others, config.label_column, table)]
     missing = []
@@ -118,8 +120,12 @@ def _entries(
         split = (
             split_name(splits[row])
             if splits
-            else _split_by_folder(Path(paths[0]).relative_to(root))
+            else _split_by_folder(paths[0].removeprefix(f"{root}{os.sep}"))
         )
+        if splits and not split:
+            raise InputError(
+                f"the split {splits[row]!r} in {place} is not train, validation or test"
+            )
         yield Entry(paths[0], label, split.split if split else "train", place)
     if missing:
         listing = f"{table} names {len(missing):,} images that are not in {root}, such as "
@@ -129,23 +135,16 @@ def _entries(
         warn(f"{listing}. They are left out.")
 
 
-def _split_by_folder(path: Path) -> SplitName | None:
+def _split_by_folder(relative_path: str) -> SplitName | None:
     """Only by a plain name, as a class's folder may be called bullet_train."""
-    name = split_name(path.parts[0]) if len(path.parts) > 1 else None
+    folder, inside, _ = relative_path.partition(os.sep)
+    name = split_name(folder) if inside else None
     return None if name is None or name.rest else name
 
 
-def _split_column(table: Path, sheet: Sheet) -> list[str] | None:
-    for heading, values in sheet.others.items():
-        known = {value for value in set(values) if split_name(value)}
-        if columns.names_splits(heading) and known:
-            if unknown := set(values) - known:
-                raise InputError(
-                    f"the column {heading!r} of {table} has {min(unknown)!r}, which is not train, "
-                    "validation or test"
-                )
-            return values
-    return None
+def _split_column(sheet: Sheet) -> list[str] | None:
+    named = (values for name, values in sheet.others.items() if columns.names_splits(name))
+    return next((values for values in named if any(map(split_name, set(values)))), None)
 
 
 def _grouped(entries: list[Entry]) -> dict[str, Classes]:
@@ -160,9 +159,8 @@ def _grouped(entries: list[Entry]) -> dict[str, Classes]:
                 f"{entry.label!r} ({entry.split}) in {entry.place}. Keep one of the rows."
             )
     splits: dict[str, Classes] = {name: {} for name in SPLIT_NAMES}
-    for path, label, split, _ in sorted(
-        chosen.values(), key=lambda e: (e.label, Path(e.path).parts)
-    ):
+    in_order = sorted(chosen.values(), key=lambda entry: (entry.label, Path(entry.path).parts))
+    for path, label, split, _ in in_order:
         splits[split].setdefault(label, []).append(path)
     return {name: classes for name, classes in splits.items() if classes}
 

@@ -141,7 +141,14 @@ def _images(shards: list[Path], column: str) -> Iterator[bytes]:
     for path in shards:
         with _opened(path) as file:
             for batch in file.iter_batches(ROWS_PER_READ, columns=[column]):
-                yield from ((cell or {}).get("bytes") or b"" for cell in batch[column].to_pylist())
+                for cell in (cell or {} for cell in batch[column].to_pylist()):
+                    # A file from elsewhere must not make us open whatever it names on this machine.
+                    if cell.get("path") and not cell.get("bytes"):
+                        raise InputError(
+                            f"{path} has no images in it, only paths such as {cell['path']!r}. "
+                            "Give the folder of those images instead."
+                        )
+                    yield cell.get("bytes") or b""
 
 
 def _row_names(shards: list[Path]) -> Iterator[str]:

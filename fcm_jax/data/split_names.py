@@ -1,5 +1,6 @@
 """What a folder's name says about its part in a data set."""
 
+import functools
 import re
 from typing import NamedTuple
 
@@ -30,6 +31,7 @@ class SplitName(NamedTuple):
     rest: tuple[str, ...]
 
 
+@functools.lru_cache(1024)
 def split_name(name: str) -> SplitName | None:
     words = _words(name)
     splits = {_SPLITS[word] for word in words if word in _SPLITS}

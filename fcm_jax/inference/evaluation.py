@@ -103,6 +103,10 @@ class Evaluation:
             for name, total, guessed, right in zip(self.class_names, *counts, strict=True)
         ]
 
+    def class_scores(self) -> Table:
+        """`per_class` for reading, without the column that repeats the recall."""
+        return [{k: v for k, v in row.items() if k != "accuracy"} for row in self.per_class()]
+
     def per_image(self) -> Table:
         """Images that are not files have their `row` in place of a `path`."""
         return list(map(self._image_row, range(len(self.split))))
@@ -157,7 +161,7 @@ class Evaluation:
             "Classes",
             "Recall is the share of a class's images that were recognised. Precision is the share "
             "of the answers with that class that were right, and F1 is their harmonic mean.",
-            [{k: v for k, v in row.items() if k != "accuracy"} for row in self.per_class()],
+            self.class_scores(),
             "per_class.csv",
             folded=False,
         )

@@ -247,9 +247,8 @@ def after_convolution(
         gain, shift = jnp.unstack(jnp.broadcast_to(both, (len(raw), *both.shape)), axis=1)
         if tap_stride and layer.relu != "activation":
             pooled, tap_stride = affine(pool(raw, tap_stride), gain, shift), None
-    activation = (
-        biased(raw, shift) if gain is None and shift is not None else affine(raw, gain, shift)
-    )
+    only_bias = gain is None and shift is not None
+    activation = biased(raw, shift) if only_bias else affine(raw, gain, shift)
     if layer.relu == "activation":
         activation = rectify(activation)
     on_output = rectify if layer.relu == "output" else None

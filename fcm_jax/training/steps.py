@@ -14,6 +14,8 @@ from jax import Array, lax
 from jax.sharding import NamedSharding
 
 from fcm_jax.config import OptimizerConfig
+from fcm_jax.models.any_backbone import WithFCMHead
+from fcm_jax.models.network import Network
 from fcm_jax.models.types import Images, Labels, Logits, Pixels, Variables
 from fcm_jax.models.watching import mode_arguments
 from fcm_jax.runs.state import TrainState
@@ -60,8 +62,9 @@ class Recipe:
 
     @property
     def packs(self) -> bool:
-        """Whether the update treats each number alike, whatever array it is in."""
-        return not (self.rule or self.optimizer.name == "muon" or self.freeze_backbone)
+        """Whether the state has a form that we know, and its update treats all numbers alike."""
+        by_array = self.rule or self.optimizer.name == "muon" or self.freeze_backbone
+        return isinstance(self.model, Network | WithFCMHead) and not by_array
 
     def mean_loss(self, logits: Logits, targets: Array) -> Array:
         logits = logits.astype(jnp.float32)
