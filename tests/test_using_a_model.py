@@ -105,7 +105,7 @@ def test_the_evaluations_tables_agree_with_scikit_learn(photos, tmp_path, capsys
         for key in ("precision", "recall", "f1", "examples")
     ]
     np.testing.assert_allclose(
-        columns, metrics.precision_recall_fscore_support(*pair, zero_division=0)
+        columns, metrics.precision_recall_fscore_support(*pair, average=None, zero_division=0)
     )
     counts = np.zeros((3, 3), int)
     for row in table("confusion.csv"):

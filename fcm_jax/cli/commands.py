@@ -192,7 +192,9 @@ def _load(
     given: options.Evaluate | options.Predict | options.Explain | options.Export,
 ) -> "Classifier":
     from fcm_jax.inference.classifier import load
+    from fcm_jax.runtime import backend
 
+    backend.start()
     return load(given.run, model=_experiment(given.config).model, step=given.step)
 
 

@@ -154,6 +154,7 @@ class Classifier:
         return as_images(np.asarray(image)[None], deep=deep)[0]
 
     def _infer(self, batches: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
+        backend.start()
         runner = scoring.Runner(self.card, size, devices.batch_sharding(size, jax.local_devices()))
         if (count := runner.sharding.num_devices) not in self._placed:
             self._placed[count] = runner.place(self.variables)
@@ -196,5 +197,4 @@ def load(
         >>> load("mnist_fcm56")
         Classifier(fcm_resnet56, 10 classes)
     """
-    backend.start()
     return Classifier(*load_trained(source, model_name, model, step))
