@@ -31,7 +31,7 @@ ARMS = {
     "adam-plain-fcm-printed": arm("adam", "fcm", False, name="plain56"),
 }
 RATES = {"adam": (0.003, 0.01, 0.03), "momentum": (0.05, 0.15, 0.45)}
-FURTHER_RATES = {"adam-baseline": (0.001,)}
+FURTHER_RATES = {"adam-baseline": (0.001,), "momentum-baseline": (1.35,), "momentum-fcm": (1.35,)}
 
 config = Study(
     arms={
