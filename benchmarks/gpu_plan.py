@@ -27,7 +27,7 @@ from fcm_jax.runtime import devices
 from fcm_jax.training import feeds, steps
 
 # Autotuning needs a card, and without it XLA would not give fused convolutions to cuDNN.
-WITHOUT_A_CARD = {"xla_gpu_autotune_level": 0, "xla_gpu_experimental_enable_conv_fusion": False}
+WITHOUT_A_CARD = {"xla_gpu_autotune_level": 0} | OPTION_SETS["unfused"]
 JAX_MEMORY_SHARE = 0.75
 FREE_OPERATIONS = ("parameter", "get-tuple-element", "tuple", "bitcast", "constant")
 IMAGES_ON_THE_CARD = 4096
@@ -70,7 +70,7 @@ class Options:
 
 def measure(target: Target) -> Row:
     card = CARDS[target.card]
-    precision = "bfloat16" if card.capability >= (8, 0) else "float32"
+    precision = "bfloat16" if card.capability >= devices.AMPERE else "float32"
     options = WITHOUT_A_CARD | OPTION_SETS.get(target.options or "", {})
     # A real card never gets the CPU's kernels, but this process has only a CPU.
     with plain_convolutions(), tempfile.TemporaryDirectory() as dump:

@@ -40,7 +40,7 @@ def signal_propagation(
 
     Examples:
         >>> from fcm_jax.models import create_model
-            >>> model = create_model("fcm_resnet20", units=(1,), widths=(4,))
+        >>> model = create_model("fcm_resnet20", units=(1,), widths=(4,))
         >>> images = jax.random.normal(jax.random.key(0), (4, 8, 8, 3))
         >>> variables = model.init(jax.random.key(1), images, train=False)
         >>> round(signal_propagation(model, variables, images)[0]["branch_variance"], 2)

@@ -128,13 +128,15 @@ class Evaluation:
 
     def save(self, out: str | Path) -> None:
         with writing_outputs(out, FILES, "evaluation") as folder:
+            images, confusion = self.per_image(), self.confusion_counts()
             write_json(folder / "evaluation.json", self.summary())
             save_csv(folder / "per_class.csv", self.per_class())
-            save_csv(folder / "images.csv", self.per_image())
-            save_csv(folder / "confusion.csv", self.confusion_counts())
+            save_csv(folder / "images.csv", images)
+            save_csv(folder / "confusion.csv", confusion)
             caution = [] if self.trusted else [f"Warning: {history.UNTRUSTED}"]
             introduction = " ".join(f"{line.rstrip('.')}." for line in self.describe() + caution)
-            write_page(folder / "index.html", "Evaluation", introduction, self._sections())
+            sections = self._sections(images, confusion)
+            write_page(folder / "index.html", "Evaluation", introduction, sections)
 
     def _image_row(self, index: int) -> Row:
         outcomes, paths = self.outcomes, self.split.paths
@@ -148,7 +150,7 @@ class Evaluation:
             "loss": float(outcomes.losses[index]),
         }
 
-    def _sections(self) -> Iterator[Section]:
+    def _sections(self, images: Table, confusion: Table) -> Iterator[Section]:
         def section(
             name: str, title: str, text: str, rows: Table, file: str, **more: Any
         ) -> Section:
@@ -169,7 +171,7 @@ class Evaluation:
             "confusion",
             "Confusion",
             "What the images of each class were taken for.",
-            self.confusion_counts(),
+            confusion,
             "confusion.csv",
             figure=self.confusion_figure(),
         )
@@ -186,7 +188,7 @@ class Evaluation:
             "images",
             "Every image",
             "Its class, and the answer with its probability.",
-            self.per_image(),
+            images,
             "images.csv",
         )
 

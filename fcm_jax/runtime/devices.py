@@ -31,6 +31,11 @@ def batch_sharding(batch_size: int = 0, devices: list[jax.Device] | None = None)
     return NamedSharding(Mesh(np.array(used), "batch"), PartitionSpec("batch"))
 
 
+def batch_for_all_devices(batch_size: int) -> int:
+    """The next size that leaves no device idle."""
+    return batch_size + -batch_size % jax.device_count()
+
+
 def replicated(sharding: NamedSharding) -> NamedSharding:
     return NamedSharding(sharding.mesh, PartitionSpec())
 

@@ -63,7 +63,7 @@ def announce(plan: Plan, scored: Plan, recipe: Recipe, workdir: Path) -> None:
     used = devices.describe_devices(recipe.batch_size)
     say(f"Devices: {used}" + ("" if card.own else f", {recipe.model.dtype}"))
     if used != devices.describe_devices():
-        whole = recipe.batch_size + -recipe.batch_size % jax.device_count()
+        whole = devices.batch_for_all_devices(recipe.batch_size)
         say(
             f"         A batch of {recipe.batch_size} does not divide among all "
             f"{jax.device_count()}. One of {whole} would."

@@ -107,7 +107,7 @@ class Plan:
                 f"Use --batch-size {examples} or less."
             )
         if self.batch_size % jax.process_count():
-            whole = self.batch_size + -self.batch_size % jax.device_count()
+            whole = devices.batch_for_all_devices(self.batch_size)
             raise InputError(
                 f"batch_size {self.batch_size} cannot be divided among {jax.process_count()} "
                 f"processes. Use --batch-size {whole}."
