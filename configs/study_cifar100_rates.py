@@ -30,6 +30,8 @@ ARMS = {
     "adam-plain": arm("adam", "last", False, name="plain56"),
     "adam-plain-fcm-printed": arm("adam", "fcm", False, name="plain56"),
 }
+for name in ("adam-baseline", "adam-fcm-printed"):
+    ARMS[f"{name}-no-decay"] = ARMS[name].override({"optimizer.weight_decay": 0})
 RATES = {"adam": (0.003, 0.01, 0.03), "momentum": (0.05, 0.15, 0.45)}
 FURTHER_RATES = {"adam-baseline": (0.001,), "momentum-baseline": (1.35,), "momentum-fcm": (1.35,)}
 
