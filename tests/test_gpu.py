@@ -28,7 +28,7 @@ def on_the_card(*arguments):
         "FCM_JAX_TEST_GPU": PLATFORM,
         "JAX_PLATFORMS": PLATFORM,
         "JAX_ENABLE_COMPILATION_CACHE": "false",  # Each process must pick the same kernels anew.
-        "PYTHONPATH": str(ROOT),
+        "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]),
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
     }
     command = [sys.executable, ROOT / "tests" / "accelerator_main.py", *arguments]
