@@ -3,11 +3,16 @@
 import json
 import time
 
+import jax
+import numpy as np
+import optax
 import pytest
 
 from benchmarks import __main__ as benchmark
-from benchmarks import gpu_plan, gpu_report
+from benchmarks import flops, gpu_plan, gpu_report
 from benchmarks.job import Job
+from fcm_jax import Config
+from fcm_jax.models import create_model
 
 
 def table(monkeypatch, results):
@@ -57,6 +62,19 @@ def test_launches_and_their_bytes_are_counted_in_the_busiest_computation():
 }"""
     expected = {"launches": 3, "bytes": 3 * 64 + (64 + 4) + (64 + 4), "exchanges": 1}
     assert gpu_plan.count_launches(program) == expected
+
+
+def test_a_step_counts_three_passes_of_the_published_size():
+    step = flops.flops_per_step(create_model("resnet18", num_classes=1000), 224, Config())
+    assert step / (128 * 3 * 2) == pytest.approx(1.81e9, rel=0.01)  # torchvision's multiply-adds
+
+
+def test_muon_is_counted_as_the_compiler_counts_it():
+    kernel = np.ones((3, 3, 64, 128), np.float32)
+    muon = optax.contrib.scale_by_muon(ns_steps=1)
+    matrix = kernel.reshape(-1, 128)
+    one_round = jax.jit(muon.update).lower(matrix, muon.init(matrix)).cost_analysis()["flops"]
+    assert flops.muon_flops(kernel.shape) == pytest.approx(5 * one_round, rel=0.05)
 
 
 def test_the_gpu_report_stops_in_time_and_goes_on_with_what_is_not_done(tmp_path, monkeypatch):
