@@ -30,16 +30,20 @@ ARMS = {
     "adam-plain": arm("adam", "last", False, name="plain56"),
     "adam-plain-fcm-printed": arm("adam", "fcm", False, name="plain56"),
 }
-for name in ("adam-baseline", "adam-fcm-printed"):
-    ARMS[f"{name}-no-decay"] = ARMS[name].override({"optimizer.weight_decay": 0})
+# The control. The printed head makes the gradients about five times as large beside the decay.
+ARMS["adam-baseline-weak-decay"] = ARMS["adam-baseline"].override({"optimizer.weight_decay": 1e-4})
 RATES = {"adam": (0.003, 0.01, 0.03), "momentum": (0.05, 0.15, 0.45)}
 FURTHER_RATES = {"adam-baseline": (0.001,), "momentum-baseline": (1.35,), "momentum-fcm": (1.35,)}
 
-config = Study(
-    arms={
-        f"{name}-{rate}": each.override({"optimizer.learning_rate": rate})
-        for name, each in ARMS.items()
-        for rate in sorted(RATES[each.optimizer.name] + FURTHER_RATES.get(name, ()))
-    },
-    seeds=(0,),
-)
+SEARCH = {
+    f"{name}-{rate}": each.override({"optimizer.learning_rate": rate})
+    for name, each in ARMS.items()
+    for rate in sorted(RATES[each.optimizer.name] + FURTHER_RATES.get(name, ()))
+}
+# That ratio of gradients is measured on these two, whose weights the decay has not shaped.
+UNDECAYED = {
+    f"{name}-no-decay-0.01": SEARCH[f"{name}-0.01"].override({"optimizer.weight_decay": 0})
+    for name in ("adam-baseline", "adam-fcm-printed")
+}
+
+config = Study(arms=SEARCH | UNDECAYED, seeds=(0,))
