@@ -33,7 +33,12 @@ ARMS = {
 # The control. The printed head makes the gradients about five times as large beside the decay.
 ARMS["adam-baseline-weak-decay"] = ARMS["adam-baseline"].override({"optimizer.weight_decay": 1e-4})
 RATES = {"adam": (0.003, 0.01, 0.03), "momentum": (0.05, 0.15, 0.45)}
-FURTHER_RATES = {"adam-baseline": (0.001,), "momentum-baseline": (1.35,), "momentum-fcm": (1.35,)}
+FURTHER_RATES = {
+    "adam-baseline": (0.001,),
+    "momentum-baseline": (1.35,),
+    "momentum-fcm": (1.35,),
+    "momentum-lean": (1.35,),
+}
 
 SEARCH = {
     f"{name}-{rate}": each.override({"optimizer.learning_rate": rate})
