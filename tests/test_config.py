@@ -14,6 +14,7 @@ from fcm_jax.config.files import named_configs
 from fcm_jax.errors import InputError
 from fcm_jax.models import list_models
 from fcm_jax.runs.folder import default_workdir
+from fcm_jax.studies.arms import collect
 from fcm_jax.studies.paper import RESULTS
 
 
@@ -32,6 +33,19 @@ def test_the_paper_study_covers_every_cell_with_the_papers_settings():
     for name, config in arms.items():
         assert (config.batch_size, config.steps) == (128, 2_000 if "mnist" in name else 50_000)
         assert (config.model.head == "last") == name.endswith(("resnet56", "resnet110"))
+
+
+def test_the_cifar100_study_has_the_rates_that_won_their_search():
+    search = collect([ROOT / "results" / "study_cifar100_rates"])
+    for name, config in load_definition("study_cifar100", Study).arms.items():
+        scores = {
+            float(rate): arm.scores("validation_top1")[0]
+            for full_name, arm in search.items()
+            for prefix, _, rate in [full_name.rpartition("-")]
+            if prefix == name
+        }
+        assert min(scores) < config.optimizer.learning_rate < max(scores)
+        assert scores[config.optimizer.learning_rate] == max(scores.values())
 
 
 values = st.one_of(
