@@ -10,10 +10,12 @@ _GRAPHS = {
     "DYNAMIC_SLICE_FUSION,CONVOLUTION",
     "xla_gpu_graph_min_graph_size": 1,
 }
+_FUSED = {"xla_gpu_experimental_enable_conv_fusion": True}
 _UNFUSED = {"xla_gpu_experimental_enable_conv_fusion": False}
 
 OPTION_SETS: dict[str, dict[str, Any]] = {
     "graphs": _GRAPHS,
+    "fused-graphs": _FUSED | _GRAPHS,
     "unfused": _UNFUSED,
     "unfused-graphs": _UNFUSED | _GRAPHS,
     "deterministic": DETERMINISTIC,
