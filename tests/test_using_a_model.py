@@ -36,6 +36,7 @@ from fcm_jax.inference.scoring import judge
 from fcm_jax.models import create_model
 from fcm_jax.runs.card import Card
 from fcm_jax.runs.folder import RunFolder
+from fcm_jax.runs.weights import Trained, read_weights, write_weights
 
 NAMES = ["=1+1", "b, $\\x$", "<b>"]
 
@@ -253,6 +254,30 @@ def test_safetensors_export_is_the_whole_classifier(run, tmp_path, capsys):
     (tmp_path / "model").write_bytes((tmp_path / "model").read_bytes()[:-9])
     with pytest.raises(InputError, match="not a whole safetensors file"):
         fcm_jax.load(tmp_path / "model")
+
+
+def test_a_half_export_has_half_the_size_and_loads_as_float32(tmp_path, capsys):
+    command(capsys, "export", "mnist_fcm56", "--half", "--out", tmp_path / "half")
+    original, halved = fcm_jax.load("mnist_fcm56"), fcm_jax.load(tmp_path / "half")
+    before, after = jax.tree.leaves(original.variables), jax.tree.leaves(halved.variables)
+    assert (tmp_path / "half").stat().st_size < 0.65 * sum(leaf.nbytes for leaf in before)
+    for exact, rounded in zip(before, after, strict=True):
+        assert rounded.dtype == np.float32
+        np.testing.assert_allclose(rounded, exact, rtol=2**-11 * (exact.ndim > 1), atol=2**-25)
+    with pytest.raises(InputError, match="safetensors only"):
+        export(original, "stablehlo", tmp_path / "program", half=True)
+
+
+def test_stored_weights_keep_their_shapes_and_types_and_what_float16_cannot_hold(run, tmp_path):
+    params = {
+        "scalar": np.array(0.1, np.float32),
+        "large": np.full((2, 2), 1e5, np.float32),
+        "narrow": np.ones((2, 2), np.float16),
+        "transposed": np.arange(6, dtype=np.float32).reshape(2, 3).T,
+    }
+    write_weights(tmp_path / "half", Trained(fcm_jax.load(run).card, {"params": params}), half=True)
+    for name, array in read_weights(tmp_path / "half").variables["params"].items():
+        np.testing.assert_array_equal(array, params[name], strict=True)
 
 
 @pytest.mark.parametrize("format", ["stablehlo", "onnx"])

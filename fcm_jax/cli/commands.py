@@ -98,7 +98,7 @@ def export(arguments: Sequence[str]) -> None:
     from fcm_jax.inference.export import export as write
 
     classifier = _load(given)
-    write(classifier, given.format, given.out)
+    write(classifier, given.format, given.out, half=given.half)
     print(f"Wrote {given.out}")
     if given.format != "safetensors":
         shape = ", ".join(map(str, classifier.preprocessing.image_shape))

@@ -79,6 +79,8 @@ class Export:
     out: Path
     """The file to write."""
     format: Literal["safetensors", "onnx", "stablehlo"] = "safetensors"
+    half: bool = False
+    """Store a safetensors file's kernels as float16, in half the room."""
     config: OwnModel = None
     step: Step = None
 

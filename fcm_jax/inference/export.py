@@ -18,7 +18,7 @@ from fcm_jax.runs.weights import METADATA_KEY, Trained, write_weights
 ONNX_TOLERANCE = 1e-3
 
 
-def export(classifier: Classifier, format: str, path: str | Path) -> None:
+def export(classifier: Classifier, format: str, path: str | Path, *, half: bool = False) -> None:
     """Write a classifier to a file.
 
     Args:
@@ -26,9 +26,10 @@ def export(classifier: Classifier, format: str, path: str | Path) -> None:
         format: "safetensors" holds the weights. "onnx" and "stablehlo" hold a program from uint8
             images of shape (batch, *preprocessing.image_shape) to probabilities.
         path: The file. One that exists is replaced only if it is an earlier export in that format.
+        half: Store the kernels of a safetensors file as float16. They load as float32 again.
 
     Raises:
-        InputError: If the format is unknown, or `path` holds something else.
+        InputError: If the format is unknown or has no `half`, or `path` holds something else.
         FcmError: If the `onnx` extra is missing, or its result is wrong.
 
     Examples:
@@ -43,9 +44,11 @@ def export(classifier: Classifier, format: str, path: str | Path) -> None:
         raise InputError(f"{path} is a folder. Give the name of the file to write.")
     if format not in ("safetensors", *_PROGRAMS):
         raise InputError(f"format must be safetensors, onnx or stablehlo, not {format!r}")
+    if half and format != "safetensors":
+        raise InputError(f"half precision is for safetensors only, not for {format}")
     with writing_outputs(path.parent, [path.name], f"{format} export") as folder:
         if format == "safetensors":
-            write_weights(folder / path.name, Trained(classifier.card, classifier.variables))
+            write_weights(folder / path.name, Trained(classifier.card, classifier.variables), half)
         else:
             (folder / path.name).write_bytes(_PROGRAMS[format](classifier))
 

@@ -34,14 +34,27 @@ def checksum(trained: Trained) -> str:
     return _digest(_flat(trained.variables), {})
 
 
-def write_weights(path: Path, trained: Trained) -> None:
+def write_weights(path: Path, trained: Trained, half: bool = False) -> None:
     card = trained.card
     arrays = _flat(trained.variables) | {LEARNED_KEY: np.array(card.learned.fingerprints, np.int64)}
-    notes = {"learned_complete": card.learned.complete}
+    halved = _halved(arrays) if half else {}
+    arrays |= halved
+    notes = {"learned_complete": card.learned.complete, "halved": sorted(halved)}
     digest = _digest(arrays, json.loads(card.as_metadata(**notes)))
     metadata = {METADATA_KEY: card.as_metadata(**notes, checksum=digest)}
     with replacing(path) as temporary:
         temporary.write_bytes(safetensors.numpy.save(arrays, metadata))
+
+
+def _halved(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Vectors are left out: they take little room, and a variance can be past float16's range."""
+    return {
+        name: array.astype(np.float16)
+        for name, array in arrays.items()
+        if array.ndim > 1
+        and array.dtype == np.float32
+        and np.abs(array).max(initial=0) <= np.finfo(np.float16).max
+    }
 
 
 def read_weights(path: Path) -> Trained:
@@ -58,6 +71,7 @@ def read_weights(path: Path) -> Trained:
         else:
             learned = Learned(arrays.pop(LEARNED_KEY), record["learned_complete"])
             card, damage = dataclasses.replace(Card.from_json(record), learned=learned), None
+            arrays |= {name: arrays[name].astype(np.float32) for name in record.get("halved", ())}
     except InputError:
         raise
     except (KeyError, TypeError, ValueError) as error:
@@ -93,7 +107,8 @@ def _digest(arrays: dict[str, np.ndarray], record: dict[str, Any]) -> str:
 
 
 def _flat(variables: Variables) -> dict[str, np.ndarray]:
-    return flatten_dict(jax.tree.map(np.ascontiguousarray, variables), sep="/")
+    """`np.ascontiguousarray` would turn a scalar into a vector."""
+    return flatten_dict(jax.tree.map(lambda leaf: np.asarray(leaf, order="C"), variables), sep="/")
 
 
 @contextmanager
