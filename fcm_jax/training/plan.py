@@ -125,21 +125,21 @@ class Plan:
         given, data = self.experiment, config.data
         mixing = Mixing(data.mixup, data.cutmix) if data.mixup or data.cutmix else None
         return Recipe(
-            self._training_model(),
-            self._augmentation(),
-            dataclasses.replace(config.optimizer, learning_rate=None),
-            self.steps,
-            self.batch_size,
-            examples,
-            classes,
-            config.label_smoothing,
-            tuple(counts.tolist()) if config.balance_classes else None,
-            config.model.freeze_backbone,
-            config.model.freeze_statistics,
-            config.precision == "float32",
-            given.optimizer,
-            given.loss or optax.softmax_cross_entropy,
-            tuple(transform for transform in (mixing, given.transform) if transform),
+            model=self._training_model(),
+            augmentation=self._augmentation(),
+            optimizer=dataclasses.replace(config.optimizer, learning_rate=None),
+            steps=self.steps,
+            batch_size=self.batch_size,
+            examples=examples,
+            classes=classes,
+            label_smoothing=config.label_smoothing,
+            class_counts=tuple(counts.tolist()) if config.balance_classes else None,
+            freeze_backbone=config.model.freeze_backbone,
+            freeze_statistics=config.model.freeze_statistics,
+            full_precision=config.precision == "float32",
+            rule=given.optimizer,
+            loss=given.loss or optax.softmax_cross_entropy,
+            transforms=tuple(transform for transform in (mixing, given.transform) if transform),
         )
 
     def _training_model(self) -> nn.Module:
