@@ -13,6 +13,7 @@ from fcm_jax.config import DataConfig
 from fcm_jax.data import built_in, foreign
 from fcm_jax.data.formats import read_cifar, read_idx
 from fcm_jax.data.preprocessing import channel_statistics
+from fcm_jax.data.sources import is_on_disk
 from fcm_jax.errors import InputError
 
 PIXELS = np.arange(24, dtype=np.uint8).reshape(2, 3, 4)
@@ -163,6 +164,7 @@ def test_cifar10_from_torchvision_or_keras(place, planes, tmp_path, monkeypatch,
     monkeypatch.setenv("KERAS_HOME", str(tmp_path / "keras"))
     monkeypatch.setenv("FCM_JAX_CACHE", str(tmp_path / "cache"))
     for given_folder in (None, folder.parent, folder):
+        assert is_on_disk(DataConfig("cifar10", given_folder))
         dataset = load_dataset(DataConfig("cifar10", given_folder))
         assert dataset.train.labels.tolist() == [0, 9, 1, 9, 2, 9, 3, 9, 4, 9]
         np.testing.assert_array_equal(
@@ -208,8 +210,19 @@ def test_mnist_from_torchvision_or_keras(tmp_path, offline):
     labels = np.uint8([7, 3])
     np.savez(tmp_path / "mnist.npz", x_train=PIXELS, y_train=labels, x_test=PIXELS, y_test=labels)
     for folder in (tmp_path / "torch", tmp_path):
+        assert is_on_disk(DataConfig("mnist", folder))
         test = load_dataset(DataConfig("mnist", folder)).test
         assert (test.images[..., 0].tolist(), test.labels.tolist()) == (PIXELS.tolist(), [7, 3])
     np.savez(tmp_path / "mnist.npz", x_train=np.array([print], object))
     with pytest.raises(InputError, match=r"mnist\.npz is damaged"):
         load_dataset(DataConfig("mnist", tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("name", "leftover"),
+    [("mnist", "t10k-labels-idx1-ubyte"), ("cifar10", "test_batch.bin"), ("cifar100", "test.bin")],
+)
+def test_part_of_a_benchmark_does_not_count_as_on_disk(name, leftover, tmp_path):
+    (tmp_path / name).mkdir()
+    (tmp_path / name / leftover).touch()
+    assert not is_on_disk(DataConfig(name, tmp_path))

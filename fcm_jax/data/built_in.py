@@ -18,6 +18,7 @@ from fcm_jax.data.formats import damaged, read_cifar, read_idx
 DIGIT_NAMES = tuple("0123456789")
 
 _MNIST = "https://storage.googleapis.com/cvdf-datasets/mnist"
+_KERAS_MNIST = "mnist.npz"
 MNIST_FILES = (
     Remote(
         f"{_MNIST}/train-images-idx3-ubyte.gz",
@@ -98,17 +99,10 @@ def load_mnist(root: Path, elsewhere: list[Path]) -> Dataset:
     """What is missing from `root` is looked for `elsewhere`, and then downloaded."""
     homes = [root / "mnist", root, *elsewhere]
 
-    def on_disk(remote: Remote) -> Path | None:
-        # Browsers often unzip what they download.
-        names = (remote.name, remote.name.removesuffix(".gz"))
-        folders = homes + [home / "MNIST" / "raw" for home in homes]  # torchvision's
-        return next(filter(Path.is_file, (f / name for f in folders for name in names)), None)
-
     def read(remote: Remote, dimensions: int) -> np.ndarray:
-        return read_idx(on_disk(remote) or download(remote, homes[0]), dimensions)
+        return read_idx(_mnist_file(remote, homes) or download(remote, homes[0]), dimensions)
 
-    keras_file = next(filter(Path.is_file, (home / "mnist.npz" for home in homes)), None)
-    if keras_file and not all(map(on_disk, MNIST_FILES)):
+    if (keras_file := _first_file(homes, _KERAS_MNIST)) and not _has_mnist_files(homes):
         train, test = foreign.read_keras_mnist(keras_file)
     else:
         train, test = (
@@ -122,7 +116,7 @@ def load_cifar(cifar: Cifar, root: Path, elsewhere: list[Path]) -> Dataset:
     """Like `load_mnist`."""
     homes = [root / cifar.name, root]
     folder, missing = _cifar_folder(cifar, homes)
-    archive = next(filter(Path.is_file, (home / cifar.archive.name for home in homes)), None)
+    archive = _first_file(homes, cifar.archive.name)
     if missing and (theirs := foreign.find_cifar(cifar.python, homes + elsewhere)) and not archive:
         folder, ((*parts, test), names) = theirs, foreign.read_cifar(cifar.python, theirs)
     else:
@@ -132,6 +126,34 @@ def load_cifar(cifar: Cifar, root: Path, elsewhere: list[Path]) -> Dataset:
     images = np.concatenate([part.images for part in parts])
     train = Split(images, np.concatenate([part.labels for part in parts]))
     return _noting_unofficial_size(Dataset(train, test, names), folder, 50_000)
+
+
+def has_mnist(root: Path, elsewhere: list[Path]) -> bool:
+    """Whether `load_mnist` can do without a download."""
+    homes = [root / "mnist", root, *elsewhere]
+    return _has_mnist_files(homes) or bool(_first_file(homes, _KERAS_MNIST))
+
+
+def has_cifar(cifar: Cifar, root: Path, elsewhere: list[Path]) -> bool:
+    """Whether `load_cifar` can do without a download."""
+    homes = [root / cifar.name, root]
+    _, missing = _cifar_folder(cifar, homes)
+    archive = _first_file(homes, cifar.archive.name)
+    return not missing or bool(archive or foreign.find_cifar(cifar.python, homes + elsewhere))
+
+
+def _first_file(folders: list[Path], *names: str) -> Path | None:
+    return next(filter(Path.is_file, (folder / name for folder in folders for name in names)), None)
+
+
+def _mnist_file(remote: Remote, homes: list[Path]) -> Path | None:
+    folders = homes + [home / "MNIST" / "raw" for home in homes]  # torchvision's
+    # Browsers often unzip what they download.
+    return _first_file(folders, remote.name, remote.name.removesuffix(".gz"))
+
+
+def _has_mnist_files(homes: list[Path]) -> bool:
+    return all(_mnist_file(remote, homes) for remote in MNIST_FILES)
 
 
 def _read_binary_cifar(cifar: Cifar, folder: Path) -> tuple[list[Split], tuple[str, ...]]:

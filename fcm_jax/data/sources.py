@@ -53,6 +53,22 @@ def obtain_dataset(config: DataConfig, given: Dataset | None, decoding: Decoding
     return resplit(given, config, format1=decoding.format1)
 
 
+def is_on_disk(config: DataConfig) -> bool:
+    """Whether loading would start no download."""
+    match config.name:
+        case "digits" | "folder":
+            return True
+        case "mnist":
+            return built_in.has_mnist(*_places(config))
+        case "cifar10":
+            return built_in.has_cifar(built_in.CIFAR10, *_places(config))
+        case "cifar100":
+            return built_in.has_cifar(built_in.CIFAR100, *_places(config))
+        case name:
+            root = Path(config.dir or "~/tensorflow_datasets").expanduser()
+            return (root / name.removeprefix("tfds:").partition(":")[0]).is_dir()
+
+
 def resplit(dataset: Dataset, config: DataConfig, *, format1: bool = False) -> Dataset:
     """Take the validation split and the training sample that `config` asks for."""
     train, validation = dataset.train, dataset.validation
@@ -81,9 +97,15 @@ def _with_whole_test_split(dataset: Dataset) -> Dataset:
     return dataclasses.replace(dataset, test=dataclasses.replace(test, originals=distinct))
 
 
+def _places(config: DataConfig) -> tuple[Path, list[Path]]:
+    """Where a benchmark's files belong, and where else they may be."""
+    if config.dir:
+        return Path(config.dir).expanduser(), []
+    return cache_dir("data"), [foreign.keras_folder(), Path("data")]
+
+
 def _read_source(config: DataConfig, decoding: Decoding) -> Dataset:
-    root = Path(config.dir).expanduser() if config.dir else cache_dir("data")
-    elsewhere = [] if config.dir else [foreign.keras_folder(), Path("data")]
+    root, elsewhere = _places(config)
     if config.labels and config.name != "folder":
         raise InputError(f"data.labels is for --data.name folder, not for {config.name}")
     match config.name:

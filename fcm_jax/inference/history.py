@@ -6,12 +6,11 @@ import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from fcm_jax._io.files import cache_dir
-from fcm_jax.config import DataConfig, ModelConfig
+from fcm_jax.config import ModelConfig
 from fcm_jax.data import Dataset, Split
 from fcm_jax.data.fingerprints import Learned
 from fcm_jax.data.folder import load_folder
-from fcm_jax.data.sources import obtain_dataset, resplit
+from fcm_jax.data.sources import is_on_disk, obtain_dataset, resplit
 from fcm_jax.errors import FcmError, InputError
 from fcm_jax.inference.loading import find_trained, hub_name
 from fcm_jax.runs.folder import CONFIG, RunFolder
@@ -22,11 +21,6 @@ UNTRUSTED = (
     "score that can be, start from that run's folder with its data as it was, test on images that "
     "are new since then, or train from scratch."
 )
-_BENCHMARK_FILES = {
-    "mnist": ("mnist", "t10k-*"),
-    "cifar10": ("cifar10", "cifar-10-*", "test_batch.bin"),
-    "cifar100": ("cifar100", "cifar-100-*", "test.bin"),
-}
 
 
 def unseen(split: Split, learned: Learned, name: str) -> Split:
@@ -89,7 +83,8 @@ def _candidates(
     if dataset is not None:
         yield functools.partial(obtain_dataset, data, dataset, decoding)
     for folder in dict.fromkeys([data.dir, data_dir or data.dir]):
-        if _is_on_disk(moved := dataclasses.replace(data, dir=folder)):
+        # A search for old data must not start a download.
+        if is_on_disk(moved := dataclasses.replace(data, dir=folder)):
             yield functools.partial(obtain_dataset, moved, None, decoding)
     if data.name == "folder":
         started = (run.path / CONFIG).stat().st_mtime
@@ -100,16 +95,3 @@ def _candidates(
 
         # Files are usually only added. Which clock shows that depends on how they were copied.
         yield from (functools.partial(as_it_was, clock) for clock in ("st_ctime", "st_mtime"))
-
-
-def _is_on_disk(data: DataConfig) -> bool:
-    """A search for old data must not start a download."""
-    if data.name == "digits":
-        return data.dir is None
-    if data.name == "folder":
-        return True
-    root = Path(data.dir).expanduser() if data.dir else cache_dir("data")
-    if data.name in _BENCHMARK_FILES:
-        return any(any(root.glob(pattern)) for pattern in _BENCHMARK_FILES[data.name])
-    root = root if data.dir else Path("~/tensorflow_datasets").expanduser()
-    return (root / data.name.removeprefix("tfds:").partition(":")[0]).is_dir()
