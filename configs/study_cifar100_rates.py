@@ -38,6 +38,7 @@ FURTHER_RATES = {
     "momentum-baseline": (1.35,),
     "momentum-fcm": (1.35,),
     "momentum-lean": (1.35,),
+    "adam-plain-fcm-printed": (0.1,),
 }
 
 SEARCH = {
