@@ -198,10 +198,8 @@ def test_batchnorm_uses_the_whole_batch_on_several_devices(way, fields):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_the_nnx_bridge_trains_our_models():
-    try:
-        from flax import nnx
-    except (ImportError, AttributeError) as error:
-        pytest.skip(f"NNX does not import with these versions: {error}")
+    from flax import nnx
+
     model = nnx.bridge.ToNNX(tiny_model(), rngs=nnx.Rngs(0)).lazy_init(IMAGES, train=False)
     optimizer = nnx.Optimizer(model, optax.adam(0.02), wrt=nnx.Param)
 

@@ -113,7 +113,7 @@ def test_a_sharded_batch_stays_where_it_is(case):
     def put(x, spec):
         return x if x is None else jax.device_put(x, NamedSharding(MESH, spec))
 
-    inputs = Inputs(*map(put, case.inputs(), BY_IMAGE))
+    inputs = Inputs(*map(put, case.inputs(), BY_IMAGE, strict=True))
     program = jit(gradient(functools.partial(ours, case))).lower(inputs).compile()
     assert "fcm_jax_layer" in program.as_text()
     for collective in ("all-gather", "all-to-all", "collective-permute"):

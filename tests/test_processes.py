@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import inspect
 import os
 import pty
 import random
@@ -149,6 +150,12 @@ def test_documented_modules_resolve_on_first_use():
         "assert not any(hasattr(f, name) for name in ('__main__', 'modles', 'a.b'))"
     )
     subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
+
+
+@pytest.mark.parametrize("name", ["train", "load", "evaluate", "explain", "export", "Experiment"])
+def test_a_notebook_can_show_the_signature(name):
+    """It evaluates the annotations, so they may not name what only a type checker imports."""
+    assert inspect.signature(getattr(fcm_jax, name)).parameters
 
 
 @pytest.mark.slow

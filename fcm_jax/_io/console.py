@@ -14,12 +14,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import Self, TextIO, TypeVar
+from typing import Self, TextIO
 
 from rich import progress
 from rich.console import Console
-
-T = TypeVar("T")
 
 SECONDS_BETWEEN_LINES = 10
 
@@ -123,7 +121,7 @@ class Progress:
             _report(logging.INFO, f"{self.label} {status}", self._file)
 
 
-def track(items: Iterable[T], label: str, total: int) -> Iterator[T]:
+def track[T](items: Iterable[T], label: str, total: int) -> Iterator[T]:
     with Progress(label, total) as bar:
         for item in items:
             bar.advance(1)

@@ -14,6 +14,6 @@ def read_object(path: Path) -> dict[str, object]:
     """Empty unless the file holds a JSON object."""
     try:
         content = read_json(path)
-    except (OSError, InputError):
+    except OSError, InputError:
         return {}
     return content if isinstance(content, dict) else {}

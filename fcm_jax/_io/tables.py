@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
-Row = dict[str, Any]
-Table = list[Row]
+type Row = dict[str, Any]
+type Table = list[Row]
 """One dict per row, which `pandas.DataFrame` takes as it is."""
 
 

@@ -31,7 +31,7 @@ LOGGED = {
     "indirect_weight_grad_rms": "Kernel, indirect",
 }
 
-Tables = Mapping[str, Table]
+type Tables = Mapping[str, Table]
 
 
 def gradient_by_depth(tables: Tables) -> Figure:

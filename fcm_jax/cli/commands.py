@@ -190,7 +190,7 @@ def _experiment(source: str | None) -> Experiment:
 
 def _load(
     given: options.Evaluate | options.Predict | options.Explain | options.Export,
-) -> "Classifier":
+) -> Classifier:
     from fcm_jax.inference.classifier import load
     from fcm_jax.runtime import backend
 

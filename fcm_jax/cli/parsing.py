@@ -2,14 +2,12 @@
 
 import argparse
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import tyro
 
-T = TypeVar("T")
 
-
-def parse(
+def parse[T](
     kind: type[T], command: Callable, arguments: Sequence[str], note: str = "", **options: Any
 ) -> T:
     """`command` lends its name and its docstring to the help."""

@@ -89,7 +89,7 @@ def _plain(value: Any) -> Any:
 
 def _fits(value: Any, hint: Any) -> bool:
     origin, arguments = get_origin(hint), get_args(hint)
-    if origin in (Union, types.UnionType):
+    if origin is Union:
         return any(_fits(value, option) for option in arguments)
     if origin is Literal:
         return value in arguments
@@ -102,7 +102,7 @@ def _fits(value: Any, hint: Any) -> bool:
 
 def _describe(hint: Any) -> str:
     origin, arguments = get_origin(hint), get_args(hint)
-    if origin in (Union, types.UnionType):
+    if origin is Union:
         return " or ".join(map(_describe, arguments))
     if origin is Literal:
         return "one of " * (len(arguments) > 1) + ", ".join(map(repr, arguments))

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from flax.typing import VariableDict
     from jax import Array
 
-    Loss = Callable[[Array, Array], Array]
-    Transform = Callable[[Array, Array, Array], tuple[Array, Array]]
+type Loss = Callable[[Array, Array], Array]
+type Transform = Callable[[Array, Array, Array], tuple[Array, Array]]
 
 
 class Event(NamedTuple):
@@ -35,7 +35,7 @@ class Event(NamedTuple):
     variables: VariableDict
 
 
-Callback = Callable[[Event], object]
+type Callback = Callable[[Event], object]
 
 
 @dataclass(frozen=True)

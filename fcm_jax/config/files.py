@@ -4,13 +4,11 @@ import difflib
 import runpy
 import traceback
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import cast
 
 from fcm_jax.config.experiment import Experiment
 from fcm_jax.config.settings import Config
 from fcm_jax.errors import InputError
-
-T = TypeVar("T")
 
 _PACKAGE = Path(__file__).parents[1]
 
@@ -42,7 +40,7 @@ def load_config(source: str | Path) -> Config | Experiment:
     return load_definition(source, Config, Experiment)
 
 
-def load_definition(source: str | Path, kind: type[T], *others: type) -> T:
+def load_definition[T](source: str | Path, kind: type[T], *others: type) -> T:
     """Run a file and return its `config`, which must be a `kind` or one of the `others`."""
     path = _find(source)
     try:

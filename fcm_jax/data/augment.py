@@ -84,5 +84,5 @@ def cut_out(key: Array, images: Array, side: int) -> Array:
         offset = jnp.arange(length)[None] - start
         return (offset >= 0) & (offset < side)
 
-    rows, columns = map(covered, jax.random.split(key), images.shape[1:3])
+    rows, columns = map(covered, jax.random.split(key), images.shape[1:3], strict=True)
     return jnp.where(rows[:, :, None, None] & columns[:, None, :, None], 0, images)

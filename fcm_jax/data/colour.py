@@ -32,10 +32,10 @@ def _transform(profile: bytes, space: str) -> ImageCms.ImageCmsTransform | None:
     try:
         source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
         transform = ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")
-    except (OSError, ImageCms.PyCMSError):
+    except OSError, ImageCms.PyCMSError:
         return None
     # A name says little: "linear sRGB" is not sRGB, and many profiles that are have other names.
-    colours = np.random.RandomState(0).randint(0, 256, (64, 64, 3), np.uint8)
+    colours = np.random.RandomState(0).randint(0, 256, (64, 64, 3), dtype=np.uint8)
     probe = Image.fromarray(colours).convert(mode)
     change = np.asarray(transform.apply(probe), int) - np.asarray(probe.convert("RGB"))
     return transform if np.abs(change).max() > 1 else None

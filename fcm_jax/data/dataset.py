@@ -36,7 +36,7 @@ class LazyImages:
         return np.asarray(self[:], dtype)
 
 
-Images = np.ndarray | LazyImages
+type Images = np.ndarray | LazyImages
 
 
 @dataclass(frozen=True)
@@ -65,12 +65,12 @@ class Split:
         fitted = self.fingerprints if self.originals is None else self._pixel_fingerprints()
         return Learned(np.union1d(self.fingerprints, fitted))
 
-    def without(self, learned: Learned) -> "Split":
+    def without(self, learned: Learned) -> Split:
         """The images that are fit to score a model that has learned those."""
         seen = np.isin(self.fingerprints, learned.fingerprints)
         return self.take(np.flatnonzero(~seen)) if seen.any() else self
 
-    def take(self, rows: np.ndarray) -> "Split":
+    def take(self, rows: np.ndarray) -> Split:
         images = self.images
         about = (None if each is None else each[rows] for each in (self.originals, self.paths))
         if type(images) is np.ndarray:
@@ -78,7 +78,7 @@ class Split:
         view = LazyImages(lambda inner: images[rows[inner]], (len(rows), *images.shape[1:]))
         return Split(view, self.labels[rows], *about)
 
-    def divide(self, fraction: float, seed: int, purpose: str) -> tuple["Split", "Split"]:
+    def divide(self, fraction: float, seed: int, purpose: str) -> tuple[Split, Split]:
         """The rest, and about `fraction` of the images, each chosen by its own content.
 
         Only small classes make exceptions. One that would hold nothing out gives the image that
@@ -101,7 +101,7 @@ class Split:
             )
         return self.take(np.flatnonzero(~held)), self.take(np.flatnonzero(held))
 
-    def hold_out(self, count: int, seed: int) -> tuple["Split", "Split"]:
+    def hold_out(self, count: int, seed: int) -> tuple[Split, Split]:
         """The rest, and a stratified sample of `count`. Each class leaves an image in the rest.
 
         It goes by position, so it suits only data that never changes; see `divide`.
@@ -147,7 +147,7 @@ class Dataset:
     validation: Split | None = None
     crop_fraction: float = 1.0
     decoding: Decoding = DEFAULT_DECODING
-    in_format1: Callable[[], "Dataset"] | None = field(default=None, repr=False, compare=False)
+    in_format1: Callable[[], Dataset] | None = field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         classes = len(self.class_names)

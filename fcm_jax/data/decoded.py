@@ -38,7 +38,7 @@ SMALL_SIDE = 64
 PHOTO_CROP_FRACTION = 0.875
 SIZE_SAMPLE = 64
 
-Size = Shape | int | None
+type Size = Shape | int | None
 """The exact shape to store, or `DataConfig.image_size`."""
 
 

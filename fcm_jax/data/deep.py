@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 from PIL.ExifTags import Base as Tag
 
-Levels = tuple[int, int]
+type Levels = tuple[int, int]
 """The sample values that stand for black and for white."""
 
 SIXTEEN_BITS = (0, 65535)

@@ -51,6 +51,6 @@ class Learned:
     complete: bool = True
     old_run: Path | None = None
 
-    def __or__(self, other: "Learned") -> "Learned":
+    def __or__(self, other: Learned) -> Learned:
         both = np.union1d(self.fingerprints, other.fingerprints)
         return Learned(both, self.complete and other.complete)

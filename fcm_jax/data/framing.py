@@ -7,7 +7,7 @@ from PIL import Image, ImageOps
 
 from fcm_jax.errors import InputError
 
-Shape = tuple[int, int, int]
+type Shape = tuple[int, int, int]
 
 
 @dataclass(frozen=True)

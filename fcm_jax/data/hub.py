@@ -49,7 +49,7 @@ def load_from_hub(config: DataConfig, decoding: Decoding) -> Dataset:
             try:
                 if (found := shards(branch, local_files_only=True))[1]:
                     return found
-            except (OSError, ValueError):
+            except OSError, ValueError:
                 continue
         cause = str(failure).partition("\n")[0]
         raise FcmError(

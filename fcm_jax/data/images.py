@@ -22,7 +22,7 @@ MAX_PIXELS = 120_000_000
 NAMELESS = "a record"
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM")
 
-Source = str | Path | bytes | Image.Image | np.ndarray
+type Source = str | Path | bytes | Image.Image | np.ndarray
 """A file's path or its content, a PIL image, or an HW or HWC array."""
 
 _DAMAGE = (OSError, ValueError, SyntaxError, EOFError, TypeError, RuntimeError, struct.error)

@@ -27,7 +27,7 @@ SYSTEM_NAMES = frozenset(
 )
 _IF_A_CLASS = "If it is a class, move all the classes into a new folder named train."
 
-Classes = dict[str, list[str]]
+type Classes = dict[str, list[str]]
 """Image paths by class name."""
 
 
@@ -213,5 +213,5 @@ def _is_image(entry: os.DirEntry[str]) -> bool:
             return True
     except Image.DecompressionBombError:
         return True
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return False

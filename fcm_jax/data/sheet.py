@@ -19,7 +19,7 @@ ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 MAX_BYTES = 2**28
 ROWS_TO_JUDGE_BY = 2000
 
-Row = tuple[int, list[str]]
+type Row = tuple[int, list[str]]
 """Its line in the file, and its cells."""
 
 

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -24,10 +24,10 @@ from fcm_jax.inference.loading import load_trained
 from fcm_jax.models.types import Variables
 from fcm_jax.runs.card import Card
 from fcm_jax.runtime import backend, devices
-from fcm_jax.runtime.parallel import in_groups, thread_map
+from fcm_jax.runtime.parallel import thread_map
 
-OneImage: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | np.ndarray | jax.Array
-AnyImages: TypeAlias = OneImage | Iterable[OneImage] | LazyImages
+type OneImage = str | os.PathLike[str] | bytes | Image.Image | np.ndarray | jax.Array
+type AnyImages = OneImage | Iterable[OneImage] | LazyImages
 
 PIXELS_PER_BATCH = 128 * 32 * 32
 MIN_FULL_BATCH = 32
@@ -108,7 +108,7 @@ class Classifier:
         apply = map if isinstance(images, list) and _has_pil_images(images) else thread_map
         sources = (images[row] for row in range(len(images)))
         fitted = apply(functools.partial(read_image, shape=shape, decoding=decoding), sources)
-        return self._infer(map(np.stack, in_groups(fitted, size)), size)
+        return self._infer(map(np.stack, itertools.batched(fitted, size, strict=False)), size)
 
     def prepare(self, image: OneImage) -> np.ndarray:
         """One image as the uint8 array that an exported program takes, without the batch's axis."""
@@ -122,7 +122,7 @@ class Classifier:
         images = thread_map(
             functools.partial(try_read_image, shape=shape, decoding=decoding), paths
         )
-        to_run, to_report = itertools.tee(in_groups(images, size))
+        to_run, to_report = itertools.tee(itertools.batched(images, size, strict=False))
         batches = (np.stack([blank if isinstance(x, InputError) else x for x in g]) for g in to_run)
         for logits, group in zip(self._infer(batches, size), to_report, strict=True):
             for image, probabilities in zip(group, softmax(logits, axis=1), strict=True):

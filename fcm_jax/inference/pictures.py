@@ -21,7 +21,7 @@ PICTURES_IN_A_ROW = 6
 NAME_LENGTH = 24
 
 
-def confusion(evaluation: "Evaluation") -> Figure:
+def confusion(evaluation: Evaluation) -> Figure:
     classes = len(evaluation.class_names)
     group = -(-classes // MAX_DRAWN_CLASSES)
     counts, end = evaluation.confusion(group), -(-classes // group) * group - 0.5
@@ -49,7 +49,7 @@ def confusion(evaluation: "Evaluation") -> Figure:
     return figure
 
 
-def mistakes(evaluation: "Evaluation") -> Figure:
+def mistakes(evaluation: Evaluation) -> Figure:
     wrong, split, outcomes = evaluation.mistakes(), evaluation.split, evaluation.outcomes
     worst = wrong[:MISTAKES_SHOWN]
     rows = max(1, -(-len(worst) // PICTURES_IN_A_ROW))
@@ -66,7 +66,7 @@ def mistakes(evaluation: "Evaluation") -> Figure:
     return figure
 
 
-def explanation(explained: "Explanation") -> Figure:
+def explanation(explained: Explanation) -> Figure:
     stages = explained.stages()
     figure = Figure((max(9, 2.4 * (len(stages) + 1)), 6.6), dpi=100, layout="constrained")
     figure.suptitle(
@@ -97,7 +97,7 @@ def _heat_map(
     axes.set_xlabel("\nto ".join(map(_short, dict.fromkeys((layers[0], layers[-1])))), size=8)
 
 
-def _score_by_depth(axes: Axes, explained: "Explanation") -> None:
+def _score_by_depth(axes: Axes, explained: Explanation) -> None:
     names, shares, sums = map(np.array, zip(*map(dict.values, explained.by_depth()), strict=True))
     places, colours = np.arange(len(names)), np.where(shares > 0, COLOURS[1], COLOURS[0])
     axes.bar(places, shares, color=colours)

@@ -20,7 +20,7 @@ from fcm_jax.runtime.compiler_options import CompilerOptions
 ROWS_JUDGED_AT_ONCE = 128
 UNEVEN_RATIO = 1.5
 
-Forward = Callable[[Card, Variables, Pixels], jax.Array]
+type Forward = Callable[[Card, Variables, Pixels], jax.Array]
 
 
 class Score(NamedTuple):

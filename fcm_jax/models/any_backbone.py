@@ -24,7 +24,7 @@ def with_fcm_head(
     head: Head = "fcm",
     norm: bool = True,
     axis_name: str | None = None,
-) -> "WithFCMHead":
+) -> WithFCMHead:
     """Make a classifier in which every conv layer of `backbone` also feeds the average pool.
 
     This is the idea of FCM-ResNet (Li and Zhang 2020) for any network. Each picked layer's output

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, Literal, Union
+from typing import ClassVar, Literal
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -27,7 +27,7 @@ class C:
 
 
 # A tuple runs its steps in turn. Inside it, a `Fork` runs its branches side by side.
-Path = tuple[Union[C, "Fork", Callable[[Array], Array]], ...]
+type Path = tuple[C | Fork | Callable[[Array], Array], ...]
 
 
 @dataclass(frozen=True, init=False)

@@ -1,7 +1,7 @@
 """Reach inside a network from outside, so that the networks need no hooks of their own."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -9,10 +9,8 @@ from jax import Array
 
 from fcm_jax.ops import reference
 
-M = TypeVar("M", bound=nn.Module)
 
-
-def intercept(
+def intercept[M: nn.Module](
     kind: type[M],
     wrapper: Callable[[M, Callable[[Any], Any], Any], Any],
     method_name: str = "__call__",

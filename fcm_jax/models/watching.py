@@ -7,7 +7,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
-from typing import Any, TypeAlias
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -20,7 +20,7 @@ from fcm_jax.models.layers import UNJOINED, ConvLayer, Joined
 from fcm_jax.models.types import Variables
 from fcm_jax.ops import reference
 
-Layers: TypeAlias = type | str | Sequence[type | str] | Callable[[nn.Module], bool] | None
+type Layers = type | str | Sequence[type | str] | Callable[[nn.Module], bool] | None
 """Picks layers: by class, by a pattern for the name such as "block*", or by a test of the module.
 None picks the conv layers."""
 

@@ -113,7 +113,9 @@ def widened(x: Array) -> Array:
 def _over_batch(arrays: tuple[Array, ...]) -> tuple[Array, ...]:
     """Their sums as one reduction, which a GPU does in the kernel of the arithmetic after it."""
     zeros = tuple(np.zeros((), array.dtype) for array in arrays)
-    return tuple(lax.reduce(arrays, zeros, lambda a, b: tuple(map(lax.add, a, b)), (0,)))
+    return tuple(
+        lax.reduce(arrays, zeros, lambda a, b: tuple(map(lax.add, a, b, strict=True)), (0,))
+    )
 
 
 _over_batch.defjvp(lambda inputs, d: (_over_batch(*inputs), tuple(x.sum(0) for x in d[0])))

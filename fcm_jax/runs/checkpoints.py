@@ -4,15 +4,13 @@ import shutil
 import uuid
 import zlib
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from fcm_jax._io.console import warn
 from fcm_jax.errors import FcmError, InputError
-
-T = TypeVar("T")
 
 KEPT = 2
 KEEP = ".keep"
@@ -34,7 +32,7 @@ def by_name(tree: Any) -> dict[str, np.ndarray]:
     return {_name(path): np.asarray(leaf) for path, leaf in leaves}
 
 
-def fill(template: T, arrays: dict[str, np.ndarray]) -> T:
+def fill[T](template: T, arrays: dict[str, np.ndarray]) -> T:
     """Undo `by_name`."""
 
     def find(path: Any, like: Any) -> np.ndarray:
@@ -82,7 +80,7 @@ def restore(folder: Path, step: int) -> Checkpoint:
         )
     try:
         return _restore(folder / str(step))
-    except (PermissionError, FcmError):
+    except PermissionError, FcmError:
         raise
     except Exception as error:  # Orbax and TensorStore raise many kinds for a bad file.
         raise DamagedError(

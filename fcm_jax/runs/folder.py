@@ -35,7 +35,7 @@ TRACED_WITH = "traced_with"
 _PROGRESS = (SUMMARY, WEIGHTS, CHECKPOINTS, logs.METRICS, logs.GRADIENTS, logs.TENSORBOARD)
 OUR_NAMES = (CONFIG, LEARNED, *_PROGRESS)
 
-Summary = dict[str, Any]
+type Summary = dict[str, Any]
 """The content of summary.json."""
 
 

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -18,8 +18,7 @@ import orbax.checkpoint as ocp
 
 from fcm_jax.errors import FcmError
 
-T = TypeVar("T")
-Arrays = dict[str, np.ndarray]
+type Arrays = dict[str, np.ndarray]
 
 
 def write(path: Path, arrays: Arrays, notes: dict[str, Any], unfinished: Path) -> None:
@@ -80,7 +79,7 @@ def _copy_to_disk(source: str, target: str) -> None:
         os.fsync(file.fileno())
 
 
-def _run(action: Callable[[Any], T]) -> T:
+def _run[T](action: Callable[[Any], T]) -> T:
     """In a thread, so that Ctrl-C cannot close an event loop that has work in flight."""
     process = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=process, active_processes={process})
@@ -98,7 +97,7 @@ def _run(action: Callable[[Any], T]) -> T:
         return thread.submit(action, checkpointer).result()
 
 
-def _awaiting_its_tasks(method: Callable[..., Awaitable[T]]) -> Callable[..., Awaitable[T]]:
+def _awaiting_its_tasks[T](method: Callable[..., Awaitable[T]]) -> Callable[..., Awaitable[T]]:
     @functools.wraps(method)
     async def wrapped(*args: Any, **kwargs: Any) -> T:
         earlier = asyncio.all_tasks()

@@ -4,7 +4,7 @@ import functools
 import os
 import zlib
 from collections.abc import Callable, Mapping
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,9 +13,6 @@ from jax.experimental import multihost_utils
 from fcm_jax.config import ClusterConfig
 from fcm_jax.errors import FcmError, InputError
 from fcm_jax.runtime import slurm
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 
 def join(config: ClusterConfig) -> None:
@@ -81,11 +78,11 @@ def largest(*values: float) -> list[float]:
     return multihost_utils.process_allgather(np.array(values, np.float32)).max(0).tolist()
 
 
-def from_leader(arrays: T) -> T:
+def from_leader[T](arrays: T) -> T:
     return multihost_utils.broadcast_one_to_all(arrays) if jax.process_count() > 1 else arrays
 
 
-def leader_only(action: Callable[P, T]) -> Callable[P, T | None]:
+def leader_only[**P, T](action: Callable[P, T]) -> Callable[P, T | None]:
     """Run `action` in process 0. If it fails, the others fail too instead of waiting forever."""
 
     @functools.wraps(action)

@@ -4,7 +4,7 @@ from typing import Any
 
 from fcm_jax.config import Config
 
-CompilerOptions = dict[str, Any]
+type CompilerOptions = dict[str, Any]
 
 DETERMINISTIC = {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +12,6 @@ from jax.typing import ArrayLike
 
 from fcm_jax.errors import FcmError
 from fcm_jax.runtime.backend import compute_capability
-
-T = TypeVar("T")
 
 AMPERE = (8, 0)
 _MEMORY_REMEDY = "Lower --batch-size or --data.image-size, or add --model.remat."
@@ -40,7 +37,7 @@ def replicated(sharding: NamedSharding) -> NamedSharding:
     return NamedSharding(sharding.mesh, PartitionSpec())
 
 
-def place(tree: T, sharding: NamedSharding) -> T:
+def place[T](tree: T, sharding: NamedSharding) -> T:
     """Put arrays that every process holds on the devices, with no exchange between hosts."""
 
     def put(leaf: ArrayLike) -> jax.Array:

@@ -3,11 +3,10 @@
 import ctypes
 import os
 import platform
-import sys
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return os.process_cpu_count() or 1
 
 
 def return_freed_memory() -> None:

@@ -80,7 +80,7 @@ class HeadAlone(nn.Module):
     def __call__(self, features: Array, *, train: bool, freeze_backbone: bool) -> Logits:
         names, channels, strides = zip(*self.layout, strict=True)
         values = jnp.split(features, np.cumsum(channels)[:-1], axis=1)
-        return self.readout(list(map(Tap, names, values, strides)), train=train)
+        return self.readout(list(map(Tap, names, values, strides, strict=True)), train=train)
 
 
 @dataclass(frozen=True)

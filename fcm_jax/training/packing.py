@@ -5,7 +5,7 @@ update. Packed arrays keep their rank, so a rule that treats kernels and biases 
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,6 @@ import numpy as np
 from jax import Array
 
 from fcm_jax.models.types import Variables
-
-T = TypeVar("T")
 
 
 def pays_on(device: jax.Device) -> bool:
@@ -31,12 +29,12 @@ class Packing:
             _Layout(name, variables[name]) for name in collections if name in variables
         ]
 
-    def pack(self, tree: T) -> T:
+    def pack[T](self, tree: T) -> T:
         for layout in self._layouts:
             tree = _wherever(layout.structure, layout.pack, tree)
         return tree
 
-    def unpack(self, tree: T) -> T:
+    def unpack[T](self, tree: T) -> T:
         for layout in self._layouts:
             tree = _wherever(
                 jax.tree.structure(dict.fromkeys(layout.groups, 0)), layout.unpack, tree
@@ -71,7 +69,7 @@ class _Layout:
         return self.structure.unflatten(leaves)
 
 
-def _wherever(structure: Any, change: Callable[[Any], Any], tree: T) -> T:
+def _wherever[T](structure: Any, change: Callable[[Any], Any], tree: T) -> T:
     def fits(part: Any) -> bool:
         return jax.tree.structure(part) == structure
 

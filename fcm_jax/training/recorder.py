@@ -167,6 +167,6 @@ def _commit() -> str | None:
             result = subprocess.run(command.split(), cwd=root, capture_output=True, text=True)
             return result.stdout.strip() or None
         origin = json.loads(metadata.distribution("fcm-jax").read_text("direct_url.json") or "{}")
-    except (OSError, metadata.PackageNotFoundError):
+    except OSError, metadata.PackageNotFoundError:
         return None
     return origin.get("vcs_info", {}).get("commit_id")

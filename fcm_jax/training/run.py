@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -11,7 +11,7 @@ import optax
 
 from fcm_jax._io.console import say, warn
 from fcm_jax.config import Config, Experiment
-from fcm_jax.config.experiment import Callback
+from fcm_jax.config.experiment import Callback, Loss, Transform
 from fcm_jax.data import Dataset
 from fcm_jax.data.fingerprints import Learned
 from fcm_jax.inference import history
@@ -27,9 +27,6 @@ from fcm_jax.training.plan import Plan, make_plan
 from fcm_jax.training.recorder import Recorder
 from fcm_jax.training.resuming import Earlier, agree_on, describe_source, find_earlier
 
-if TYPE_CHECKING:
-    from fcm_jax.config.experiment import Loss, Transform
-
 
 class Result(NamedTuple):
     """`summary` is the content of summary.json. It is None in all but a cluster's process 0."""
@@ -44,8 +41,8 @@ def train(
     *,
     model: nn.Module | None = None,
     optimizer: optax.GradientTransformation | None = None,
-    loss: "Loss | None" = None,
-    transform: "Transform | None" = None,
+    loss: Loss | None = None,
+    transform: Transform | None = None,
     callbacks: Sequence[Callback] | None = None,
     catch_signals: bool = False,
 ) -> Result:

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -14,6 +14,7 @@ from jax import Array, lax
 from jax.sharding import NamedSharding
 
 from fcm_jax.config import OptimizerConfig
+from fcm_jax.config.experiment import Loss, Transform
 from fcm_jax.models.any_backbone import WithFCMHead
 from fcm_jax.models.network import Network
 from fcm_jax.models.types import Images, Labels, Logits, Pixels, Variables
@@ -23,12 +24,9 @@ from fcm_jax.runtime import devices
 from fcm_jax.training.optimizer import make_schedule, named_rule, wrapped
 from fcm_jax.training.packing import Packing, pays_on
 
-if TYPE_CHECKING:
-    from fcm_jax.config.experiment import Loss, Transform
-
 MAX_STEPS_PER_CALL = 512
 
-Metrics = dict[str, Array]
+type Metrics = dict[str, Array]
 
 
 @dataclass(frozen=True)
@@ -52,8 +50,8 @@ class Recipe:
     freeze_statistics: bool
     full_precision: bool
     rule: optax.GradientTransformation | None = field(hash=False)
-    loss: "Loss" = field(hash=False)
-    transforms: "tuple[Transform, ...]" = field(hash=False)
+    loss: Loss = field(hash=False)
+    transforms: tuple[Transform, ...] = field(hash=False)
 
     @property
     def steps_per_epoch(self) -> int:

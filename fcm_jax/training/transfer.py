@@ -8,7 +8,7 @@ from fcm_jax.models.types import Variables
 from fcm_jax.runs.card import Card
 from fcm_jax.runs.weights import Trained
 
-Flat = dict[tuple[str, ...], jax.Array]
+type Flat = dict[tuple[str, ...], jax.Array]
 
 
 def transfer(source: Trained, target: Card, seed: int) -> Variables:

@@ -15,7 +15,7 @@ from fcm_jax.ops.cpu.job import CACHE_LINE, JOB_FLOATS, Buffers, Kernel, Plan
 from fcm_jax.ops.cpu.machine_code import ffi_target
 from fcm_jax.runtime.process import usable_cores
 
-Shape = tuple[int, ...]
+type Shape = tuple[int, ...]
 
 
 class Finished(NamedTuple):

@@ -8,9 +8,9 @@ shapes alone, so the number of threads cannot change a result.
 
 import enum
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
-Floats: TypeAlias = Any
+type Floats = Any
 """In a kernel, a pointer to float32 values. It is false if the caller gave no such array."""
 
 ENTRY = "fcm_jax_layer"

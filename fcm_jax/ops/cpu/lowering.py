@@ -20,7 +20,7 @@ INPUTS = Inputs._make([SPLIT, WHOLE, WHOLE, WHOLE, SPLIT])
 RESULTS = Results._make([SPLIT, SPLIT, SPLIT, SPLIT, SPLIT, WHOLE, WHOLE])
 SAVED = Saved._make([SPLIT, WHOLE, WHOLE, SPLIT, SPLIT, WHOLE, WHOLE])
 
-Total = Callable[[Any], Any]
+type Total = Callable[[Any], Any]
 """Adds a value up over the devices that share the batch."""
 
 

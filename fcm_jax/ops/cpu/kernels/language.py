@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any, NewType, TypeVar, get_type_hints
+from typing import Any, NewType, get_type_hints
 
 import numba
 from llvmlite import ir
@@ -20,8 +20,7 @@ from numba.extending import (
     type_callable,
 )
 
-F = TypeVar("F", bound=Callable[..., Any])
-T = TypeVar("T")
+from fcm_jax.ops.cpu.job import Floats
 
 FLOATS, WORDS = types.CPointer(types.float32), types.CPointer(types.int64)
 WORD, BYTES = ir.IntType(64), ir.IntType(8).as_pointer()
@@ -35,11 +34,11 @@ _OPTIONS: dict[str, Any] = {
 }
 
 
-def kernel(function: F) -> F:
+def kernel[F: Callable[..., Any]](function: F) -> F:
     return numba.njit(**_OPTIONS)(function)
 
 
-def inline(function: F) -> F:
+def inline[F: Callable[..., Any]](function: F) -> F:
     return numba.njit(forceinline=True, **_OPTIONS)(function)
 
 
@@ -109,7 +108,7 @@ class _Struct(types.Type):
 register_model(_Struct)(models.OpaqueModel)
 Words = NewType("Words", list[int])
 Int32 = NewType("Int32", int)
-_TYPES: dict[Any, Any] = {int: types.int64, Int32: types.int32, Words: WORDS, Any: FLOATS}
+_TYPES: dict[Any, Any] = {int: types.int64, Int32: types.int32, Words: WORDS, Floats: FLOATS}
 
 
 @infer_getattr
@@ -138,7 +137,7 @@ def _set(context: Any, builder: Any, signature: Any, arguments: Any, name: str) 
     builder.store(value, _field(context, builder, struct, arguments[0], name))
 
 
-def struct(cls: type[T]) -> type[T]:
+def struct[T](cls: type[T]) -> type[T]:
     """Lay a class's annotated fields out as C would, its bases' first."""
     fields = {name: _TYPES[hint] for name, hint in get_type_hints(cls).items()}
     _TYPES[cls] = _Struct(cls.__name__, fields)

@@ -11,7 +11,7 @@ from fcm_jax.ops.cpu.kernels.language import inline
 from fcm_jax.ops.cpu.kernels.vectors import Vector, load, locals_for, store
 from fcm_jax.ops.cpu.processor import LANES
 
-Column = tuple[Vector, ...]
+type Column = tuple[Vector, ...]
 
 
 @inline

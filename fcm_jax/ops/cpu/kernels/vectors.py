@@ -1,7 +1,7 @@
 """A vector of `LANES` floats in one register, with `+`, `-` and `*`."""
 
 import operator
-from typing import Any, TypeAlias
+from typing import Any
 
 from llvmlite import ir
 from numba import types
@@ -12,7 +12,7 @@ from fcm_jax.ops.cpu.job import Floats
 from fcm_jax.ops.cpu.kernels.language import BYTES, FLOATS, define_operator, inline, instruction
 from fcm_jax.ops.cpu.processor import LANES
 
-Vector: TypeAlias = Any
+type Vector = Any
 
 _INT = ir.IntType(32)
 _REGISTER = ir.VectorType(ir.FloatType(), LANES)
