@@ -46,8 +46,8 @@ def load_definition[T](source: str | Path, kind: type[T], *others: type) -> T:
     try:
         config = runpy.run_path(str(path)).get("config")
     except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path)]
+        frames = traceback.walk_tb(error.__traceback__)
+        lines = [f", line {n}" for frame, n in frames if frame.f_code.co_filename == str(path)]
         raise InputError(f"{path}{''.join(lines[-1:])}: {type(error).__name__}: {error}") from error
     if not isinstance(config, (kind, *others)):
         found = "nothing" if config is None else f"a {type(config).__name__}"
