@@ -4,6 +4,7 @@ Each result is saved as it comes, and the same command goes on where it stopped.
 """
 
 import contextlib
+import fnmatch
 import os
 import re
 import signal
@@ -82,7 +83,7 @@ def items(options: Options, folder: Path) -> Iterator[Item]:
 
 
 def run_names() -> list[str]:
-    fast = [name for name in named_configs() if name.endswith("_fast")]
+    fast = fnmatch.filter(named_configs(), "cifar*_fast")
     cells = load_definition("study_paper", Study).arms
     return list(dict.fromkeys(["cifar10_fcm56", "cifar10_resnet56", *fast, *cells]))
 

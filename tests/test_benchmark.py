@@ -11,7 +11,7 @@ import pytest
 from benchmarks import __main__ as benchmark
 from benchmarks import flops, gpu_plan, gpu_report
 from benchmarks.job import Job
-from fcm_jax import Config
+from fcm_jax import Config, load_config
 from fcm_jax.models import create_model
 
 
@@ -75,6 +75,11 @@ def test_muon_is_counted_as_the_compiler_counts_it():
     matrix = kernel.reshape(-1, 128)
     one_round = jax.jit(muon.update).lower(matrix, muon.init(matrix)).cost_analysis()["flops"]
     assert flops.muon_flops(kernel.shape) == pytest.approx(5 * one_round, rel=0.05)
+
+
+def test_the_gpu_report_trains_the_fast_recipes_and_takes_no_study_for_a_run():
+    configs = {name: load_config(name) for name in gpu_report.run_names()}
+    assert {"cifar10_fcm56_fast", "cifar10_fcm_fast", "cifar100_fcm_fast"} <= configs.keys()
 
 
 def test_the_gpu_report_stops_in_time_and_goes_on_with_what_is_not_done(tmp_path, monkeypatch):
