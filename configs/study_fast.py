@@ -23,8 +23,6 @@ CHANGES = {
     "he-unit": {"model.unit": "he"},
     "lean": {"model.head": "lean"},
     "three-stages": {"model": {"units": (1, 2, 2), "widths": (16, 64, 128)}},
-    "he-lean": {"model": {"unit": "he", "head": "lean"}},
-    "he-lean-projection": {"model": {"unit": "he", "head": "lean", "shortcut": "projection"}},
 }
 
 config = Study(arms={name: START.override(change) for name, change in CHANGES.items()}, seeds=(0,))
