@@ -6,6 +6,7 @@ from typing import Any
 
 import huggingface_hub
 
+from fcm_jax._io.hub import limit_timeouts
 from fcm_jax.config import DataConfig
 from fcm_jax.data import parquet
 from fcm_jax.data.dataset import Dataset
@@ -19,6 +20,7 @@ BRANCHES = ("main", "refs/convert/parquet")
 def load_from_hub(config: DataConfig, decoding: Decoding) -> Dataset:
     """`config.name` is hf:OWNER/NAME or hf:OWNER/NAME:SUBSET."""
     parquet.import_pyarrow()  # Before a download that would be in vain.
+    limit_timeouts()
     repository, _, subset = config.name.removeprefix("hf:").partition(":")
     cache = config.dir and Path(config.dir).expanduser()
 

@@ -6,6 +6,7 @@ from typing import Any
 from PIL import Image
 
 from fcm_jax._io.files import read_json
+from fcm_jax._io.hub import limit_timeouts
 from fcm_jax.data import Preprocessing
 from fcm_jax.data.framing import Framing
 from fcm_jax.data.images import Decoding
@@ -23,6 +24,7 @@ CIFAR_INPUT = {"input_size": (3, 32, 32), "crop_pct": 1.0}
 def download_weights(repository: str) -> Trained:
     from huggingface_hub import hf_hub_download
 
+    limit_timeouts()
     try:
         hf_hub_download(repository, "config.json")
         weights = hf_hub_download(repository, "model.safetensors")
