@@ -15,7 +15,7 @@ from fcm_jax import train
 from fcm_jax._io import console
 from fcm_jax.runs import checkpoints, logs
 from fcm_jax.runs.folder import RunFolder
-from fcm_jax.training.messages import gpu_advice
+from fcm_jax.training.messages import StepProgress, gpu_advice
 from fcm_jax.training.stepper import Stepper
 
 ARRAYS = {"a/b": np.arange(2000.0), "c": np.array(3)}
@@ -105,3 +105,13 @@ def test_a_closed_pipe_saves_and_stops(tmp_path, monkeypatch):
 def test_cuda_wheels_are_advised_only_where_they_exist():
     advised = [name for name in ("linux", "darwin", "win32") if "pip" in gpu_advice(name)]
     assert advised == ["linux"]
+
+
+@pytest.mark.parametrize("slow_call", range(3))
+def test_one_slow_call_does_not_stretch_the_forecast(slow_call, capsys):
+    with StepProgress(3603, 0) as bar:
+        for call in range(5):
+            bar.show([{"loss": 1.0, "accuracy": 0.5}], 8.0 if call == slow_call else 1.0)
+    printed = capsys.readouterr().out
+    assert printed.count("This will take") == 1
+    assert "about 1:00:00 on CPU" in printed

@@ -17,22 +17,29 @@ from fcm_jax.training.steps import Recipe
 
 CLASSES_SHOWN = 20
 LONG_RUN_SECONDS = 600
+CALLS_BEFORE_FORECAST = 3
 
 
 class StepProgress(Progress):
     def __init__(self, steps: int, first_step: int) -> None:
         super().__init__("step", steps, first_step, sys.stdout)
-        self._calls = 0
+        self._first_timings: list[float] = []
 
     def show(self, rows: list[Row], seconds_per_step: float) -> None:
         if not cluster.is_leader():
             return
-        self._calls += 1
         loss, accuracy = (np.mean([row[name] for row in rows]) for name in ("loss", "accuracy"))
         note = f"loss {loss:.3f}  accuracy {accuracy:.1%}  {seconds_per_step:.3g} s/step"
-        self.advance(len(rows), note, show=self._calls == 1)
-        remaining = seconds_per_step * (self.total - self.done)
-        if self._calls == 2 and jax.default_backend() == "cpu" and remaining > LONG_RUN_SECONDS:
+        self.advance(len(rows), note, show=not self._first_timings)
+        if len(self._first_timings) < CALLS_BEFORE_FORECAST:
+            self._first_timings.append(seconds_per_step)
+            if len(self._first_timings) == CALLS_BEFORE_FORECAST:
+                self._forecast()
+
+    def _forecast(self) -> None:
+        # The first calls also warm up and open the logs, which can take longer than their steps.
+        remaining = min(self._first_timings) * (self.total - self.done)
+        if jax.default_backend() == "cpu" and remaining > LONG_RUN_SECONDS:
             say(f"This will take about {clock(remaining)} on CPU. {gpu_advice(sys.platform)}")
 
 
