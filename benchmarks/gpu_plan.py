@@ -18,16 +18,17 @@ import tyro
 
 from benchmarks.cards import CARDS
 from benchmarks.cases import Case
-from benchmarks.option_sets import OPTION_SETS
 from benchmarks.ours import plan_for
 from fcm_jax._io.tables import Row, markdown
+from fcm_jax.config import Config
 from fcm_jax.inference import scoring
 from fcm_jax.models import plain_convolutions
 from fcm_jax.runtime import devices
+from fcm_jax.runtime.compiler_options import options_for, step_options_for
 from fcm_jax.training import feeds, steps
 
 # Autotuning needs a card, and without it XLA would not give fused convolutions to cuDNN.
-WITHOUT_A_CARD = {"xla_gpu_autotune_level": 0} | OPTION_SETS["unfused"]
+WITHOUT_A_CARD = {"xla_gpu_autotune_level": 0, "xla_gpu_experimental_enable_conv_fusion": False}
 JAX_MEMORY_SHARE = 0.75
 FREE_OPERATIONS = ("parameter", "get-tuple-element", "tuple", "bitcast", "constant")
 IMAGES_ON_THE_CARD = 4096
@@ -38,7 +39,6 @@ class Target(NamedTuple):
     card: str
     count: int = 1
     model: str = "fcm_resnet56"
-    options: str | None = None
 
 
 ALL = (
@@ -49,7 +49,6 @@ ALL = (
         for program in ("score", "train")
     ),
     Target("score", "h100"),
-    Target("train", "h100", options="graphs"),
     Target("train", "h100"),
 )
 
@@ -71,7 +70,8 @@ class Options:
 def measure(target: Target) -> Row:
     card = CARDS[target.card]
     precision = "bfloat16" if card.capability >= devices.AMPERE else "float32"
-    options = WITHOUT_A_CARD | OPTION_SETS.get(target.options or "", {})
+    choose = step_options_for if target.program == "train" else options_for
+    options = WITHOUT_A_CARD | choose(Config(), card.devices(target.count))
     # A real card never gets the CPU's kernels, but this process has only a CPU.
     with plain_convolutions(), tempfile.TemporaryDirectory() as dump:
         program = _lowered(target, precision).compile(options | {"xla_dump_to": dump})

@@ -86,7 +86,7 @@ def start_training(
 ) -> tuple[Run, jax.stages.Compiled]:
     recipe, sharding = plan.recipe(), devices.batch_sharding()
     state = devices.place(steps.initial_state(recipe, variables, 0), devices.replicated(sharding))
-    options = plan.options | (options or {})
+    options = plan.step_options if options is None else options
     feed = feeds.ResidentFeed(recipe, state, plan.dataset.train, sharding, plan.rate, options)
 
     def run(count: int) -> np.ndarray:

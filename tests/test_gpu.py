@@ -68,7 +68,7 @@ def test_bfloat16_learns_and_resumes_exactly_if_deterministic(tmp_path):
     settings = {"precision": "bfloat16", "eval_every": 20, "deterministic": ()}
     unbroken, resumed = tmp_path / "unbroken", tmp_path / "resumed"
     train_on_the_card(unbroken, **settings)
-    assert RunFolder(unbroken).summary()["test_top1"] > 0.9
+    assert RunFolder(unbroken).summary()["test_top1"] > 0.85  # Six seeds give 0.90 to 0.94.
     train_on_the_card(rewound(unbroken, resumed), **settings)
     assert_identical(fcm_jax.load(resumed).variables, fcm_jax.load(unbroken).variables)
     assert RunFolder(resumed).metrics() == RunFolder(unbroken).metrics()

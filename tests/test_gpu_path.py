@@ -19,7 +19,13 @@ from fcm_jax.models import plain_convolutions
 from fcm_jax.models.layers import Conv
 from fcm_jax.runs import checkpoints
 from fcm_jax.runtime import backend, devices
-from fcm_jax.training import steps
+from fcm_jax.runtime.compiler_options import (
+    CONCURRENT_GRAPHS,
+    SCHEDULING,
+    options_for,
+    step_options_for,
+)
+from fcm_jax.training import feeds, steps
 from fcm_jax.training.packing import Packing
 from fcm_jax.training.plan import make_plan
 
@@ -91,6 +97,54 @@ def test_deterministic_reaches_the_scores_and_the_gradient_log(tmp_path, monkeyp
     fcm_jax.train(tiny_config(tmp_path, steps=2, deterministic=True, log_gradients_every=2))
     assert options["forward"]["xla_gpu_deterministic_ops"]
     assert options["_measure"]["xla_gpu_deterministic_ops"]
+
+
+def cards(*capabilities, processes=1):
+    return [
+        SimpleNamespace(compute_capability=capability, platform="gpu", process_index=process)
+        for process in range(processes)
+        for capability in capabilities
+    ]
+
+
+@pytest.mark.parametrize(
+    ("found", "remat", "concurrent"),
+    [
+        (cards("9.0"), False, True),
+        (cards("9.0"), True, False),
+        (cards("9.0", "9.0"), False, False),
+        (cards("9.0", processes=2), False, False),
+        (cards("7.5"), False, False),
+        (cards("gfx90a"), False, False),
+    ],
+)
+def test_concurrent_graphs_are_for_one_hopper_card_with_memory_to_spare(found, remat, concurrent):
+    config = tiny_config(None, **{"model.remat": remat})
+    assert (SCHEDULING in step_options_for(config, found)) == concurrent
+    assert SCHEDULING not in options_for(config, found)
+
+
+@pytest.mark.parametrize(("free", "needed"), [(130, 130), (129, 100)])
+def test_a_step_gives_up_concurrent_kernels_only_if_it_would_not_fit(free, needed, monkeypatch):
+    def compile_with(options):
+        memory = SimpleNamespace(temp_size_in_bytes=130 if SCHEDULING in options else 100)
+        return SimpleNamespace(memory_analysis=lambda: memory)
+
+    step = SimpleNamespace(lower=lambda: SimpleNamespace(compile=compile_with))
+    monkeypatch.setattr(devices, "free_bytes_per_device", lambda: free)
+    assert devices.working_bytes(feeds._compile(step, CONCURRENT_GRAPHS)) == needed
+
+
+def test_deterministic_does_not_ask_for_the_slow_untuned_convolutions():
+    options = step_options_for(tiny_config(None, deterministic=True), cards("9.0"))
+    assert options["xla_gpu_deterministic_ops"]
+    assert "xla_gpu_autotune_level" not in options
+
+
+def test_only_a_cluster_stops_sharing_out_the_tuning():
+    config = tiny_config(None)
+    assert options_for(config, cards("9.0", processes=2))["xla_gpu_shard_autotuning"] is False
+    assert "xla_gpu_shard_autotuning" not in options_for(config, cards("9.0", "9.0"))
 
 
 def test_as_many_devices_as_divide_the_batch_are_used(tmp_path, capsys):

@@ -180,7 +180,7 @@ def test_remat_saves_memory():
         def loss(variables, model=model):
             return model.apply(variables, images, train=True, mutable=True)[0].var()
 
-        options = options_for(Config().override({"model.remat": remat}), "cpu", 1)
+        options = options_for(Config().override({"model.remat": remat}), jax.devices())
         program = jax.jit(jax.grad(loss)).lower(variables).compile(options)
         results[remat] = program.memory_analysis().temp_size_in_bytes, program(variables)
     assert results[True][0] < 0.6 * results[False][0]

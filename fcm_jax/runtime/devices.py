@@ -71,10 +71,14 @@ def free_bytes_per_device() -> int:
     return psutil.virtual_memory().available // jax.local_device_count()
 
 
+def working_bytes(program: jax.stages.Compiled) -> int:
+    """What it needs on each device besides its arguments and results."""
+    return getattr(program.memory_analysis(), "temp_size_in_bytes", 0)
+
+
 def check_memory(program: jax.stages.Compiled) -> None:
     """Refuse a step that cannot fit: on CPU the kernel would kill the process without a word."""
-    needed = getattr(program.memory_analysis(), "temp_size_in_bytes", 0)
-    if needed > (free := free_bytes_per_device()):
+    if (needed := working_bytes(program)) > (free := free_bytes_per_device()):
         raise FcmError(
             f"out of memory: a step needs {needed / 1e9:.1f} GB on each device, "
             f"and {free / 1e9:.1f} GB is free. {_MEMORY_REMEDY}"

@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding
 from fcm_jax.data import Split
 from fcm_jax.runs.state import TrainState
 from fcm_jax.runtime import devices
-from fcm_jax.runtime.compiler_options import CompilerOptions
+from fcm_jax.runtime.compiler_options import SCHEDULING, CompilerOptions
 from fcm_jax.runtime.parallel import read_ahead
 from fcm_jax.runtime.process import return_freed_memory
 from fcm_jax.training import steps
@@ -123,7 +123,11 @@ def resident_step(sharding: NamedSharding) -> jax.stages.Wrapped:
 def _compile(
     step: jax.stages.Wrapped, options: CompilerOptions, *arguments: object
 ) -> jax.stages.Compiled:
-    program = step.lower(*arguments).compile(options)
+    lowered = step.lower(*arguments)
+    program = lowered.compile(options)
+    if SCHEDULING in options and devices.working_bytes(program) > devices.free_bytes_per_device():
+        program = lowered.compile({k: v for k, v in options.items() if k != SCHEDULING})
+    del lowered
     return_freed_memory()
     return program
 

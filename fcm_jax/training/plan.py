@@ -27,7 +27,7 @@ from fcm_jax.models.types import Variables
 from fcm_jax.runs.card import Card
 from fcm_jax.runs.weights import Trained
 from fcm_jax.runtime import devices
-from fcm_jax.runtime.compiler_options import CompilerOptions, options_for
+from fcm_jax.runtime.compiler_options import CompilerOptions, options_for, step_options_for
 from fcm_jax.training.frozen import with_fitted_classifier
 from fcm_jax.training.optimizer import DEFAULT_RATES
 from fcm_jax.training.resuming import Earlier
@@ -82,7 +82,11 @@ class Plan:
 
     @property
     def options(self) -> CompilerOptions:
-        return options_for(self.config, jax.default_backend(), jax.process_count())
+        return options_for(self.config, jax.devices())
+
+    @property
+    def step_options(self) -> CompilerOptions:
+        return step_options_for(self.config, jax.devices())
 
     def runner(self) -> Runner:
         """Scores images in the run's batches, on its devices."""

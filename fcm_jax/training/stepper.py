@@ -30,7 +30,7 @@ class Stepper:
         room = 0 if config.data.stream == "always" else _room_for_data()
         stored = frozen.on_stored_features(plan.runner(), recipe, state.variables, split, room)
         recipe, split = stored or (recipe, split)
-        start, options = time.perf_counter(), plan.options
+        start, options = time.perf_counter(), plan.step_options
         self._feed: feeds.Feed = (
             feeds.StreamingFeed(recipe, self.state, self._batches, sharding, plan.rate, options)
             if not stored and should_stream(config.data, split)
