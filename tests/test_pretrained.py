@@ -155,9 +155,9 @@ def test_weights_for_another_backbone_are_refused(run):
 @pytest.mark.parametrize("path", sorted(SHIPPED.glob("*.safetensors")), ids=lambda path: path.stem)
 def test_shipped_weights_get_their_published_score(path, real_data):
     name = path.stem.partition("_")[0]
-    if not (real_data / name).is_dir():
-        pytest.skip(f"FCM_JAX_TEST_DATA has no {name}/")
+    if name == "cifar100" and not (real_data / name).is_dir():
+        pytest.skip("FCM_JAX_TEST_DATA has no cifar100/")
     test = fcm_jax.load_dataset(DataConfig(name, real_data)).test
     accuracy = (fcm_jax.load(path.stem).predict(test.images).argmax(1) == test.labels).mean()
     published = json.loads((ROOT / "results" / path.stem / "summary.json").read_text())["test_top1"]
-    assert accuracy == pytest.approx(published, abs=3e-4)  # Half precision moves two images.
+    assert accuracy == pytest.approx(published, abs=2e-4)
